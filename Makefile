@@ -1,6 +1,8 @@
 PYTHON ?= python3
 LABS ?= my-labs
 SOURCES ?= $(wildcard notebooks/src/*.py)
+# The release whose notebooks students hold.
+RELEASE := fe21e39
 
 BIN := .venv/bin
 # Cells such as `!torchrun` must find this environment's programs.
@@ -10,7 +12,7 @@ NBVAL := $(BIN)/pytest -q --nbval-lax --nbval-current-env --nbval-cell-timeout 3
 # Under grading, a check that was "not attempted" fails.
 GRADED := NBGRADER_EXECUTION=validate
 
-.PHONY: lab demo hub site test test-full test-e2e test-gpu lint solved notebooks bench
+.PHONY: lab demo hub site test test-full test-e2e test-gpu lint solved released notebooks bench
 
 lab: .venv/.course  ## copy the labs to $(LABS) and open JupyterLab there
 	$(BIN)/labsupport init "$(LABS)"
@@ -31,10 +33,11 @@ test: lint solved  ## what CI runs
 	$(GRADED) $(NBVAL) build/solved
 	$(NBVAL) notebooks/00_*.ipynb notebooks/01_*.ipynb
 
-test-full: lint solved  ## with the slow tests, and every notebook as shipped
+test-full: lint solved released  ## with the slow tests, and every notebook as shipped and as released
 	$(BIN)/pytest -q -m "not gpu and not e2e"
 	$(GRADED) $(NBVAL) build/solved
 	$(NBVAL) notebooks/*.ipynb
+	$(GRADED) $(NBVAL) build/released/solved
 
 test-e2e: .venv/.dev  ## two students on a real hub, in Chromium
 	$(BIN)/pytest -q -m e2e tests/e2e
@@ -53,6 +56,12 @@ lint: .venv/.dev
 solved: .venv/.dev  ## write the labs with their answers pasted in to build/solved
 	rm -rf build/solved
 	$(BIN)/python -m labsupport.course.build --solved build/solved
+
+released: .venv/.dev  ## write the solved labs of $(RELEASE), from git, to build/released/solved
+	rm -rf build/released && mkdir -p build/released
+	git archive -o build/released/source.tar $(RELEASE) labsupport notebooks
+	cd build/released && tar -xf source.tar && \
+		$(CURDIR)/$(BIN)/python -m labsupport.course.build --solved solved
 
 notebooks: .venv/.dev  ## rebuild the notebooks from $(SOURCES)
 	$(BIN)/python -m labsupport.course.build $(SOURCES)
