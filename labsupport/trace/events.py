@@ -54,6 +54,11 @@ class Comm:
     faults: tuple[str, ...] = ()  # names of the NCCL rules that this call breaks by itself
 
     @property
+    def _members(self) -> tuple[int, ...]:
+        """For new_group on NCCL, the new group's ranks: `group` has all who must call."""
+        return self.send_splits if self.op == NEW_GROUP else ()
+
+    @property
     def channel(self) -> Hashable:
         """Calls on one channel are matched in order: the n-th send with the n-th receive."""
         if self.op == "send":

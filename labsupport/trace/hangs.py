@@ -17,8 +17,9 @@ QUIET_SECONDS = 1.0
 class Watchdog:
     """Watches a live run. Silence only makes it look: its verdict is a proof, not a timeout.
 
-    It never ends a run on GPUs. There a wait returns at once and small sends may be buffered, so
-    what was posted cannot prove that the ranks are stuck; `explain_stop` serves instead.
+    On GPUs the host runs ahead of the device, and NCCL may buffer a small send. So the proof has
+    two parts there: each rank was seen to be held up by a call, and by NCCL's rules those calls
+    can never complete.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
@@ -65,19 +66,21 @@ class _Scene:
         self._histories = [log.read_end(directory, r, files.get(r, {})) for r in range(size)]
         self._meetings = match(self._histories)
         self._on_gpu = self._header.get("device") == "cuda"
+        self._nccl_mode = Mode.EAGER if self._header.get("eager") else Mode.LAZY
 
     def proven_hang(self, quiet: set[int]) -> str | None:
         # The ranks' files are read one after another. Only a rank that has been silent for a while
         # is sure to have been in the same wait during all of that.
-        if self._on_gpu:
-            return None
-        waits = [
-            history.last_wait
+        silent = [
+            history
             for history in self._histories
             if history.rank in quiet and history.state == "running" and not history.may_wake
-            if history.last_wait and history.last_wait.resumed is None
         ]
-        return self._hang_on_gloo(waits) if waits else None
+        found = map(_held_up_by, silent) if self._on_gpu else (h.last_wait for h in silent)
+        waits = [comm for comm in found if comm and comm.resumed is None]
+        if not waits:
+            return None
+        return self._hang_on_gpus(waits) if self._on_gpu else self._hang_on_gloo(waits)
 
     def explain(self) -> str | None:
         if self._on_gpu:
@@ -100,23 +103,43 @@ class _Scene:
                 steps.append(Step("wait", waiting[history.rank]))
             programs.append(replace(history, steps=steps))
         blocked = Replay(programs, self._meetings, Mode.GLOO).run()
-        return self._mismatch(waits) or (reports.deadlock(blocked) if blocked else None)
-
-    def _hang_on_nccl(self) -> str | None:
-        mode = Mode.EAGER if self._header["eager"] else Mode.LAZY
-        blocked = Replay(self._histories, self._meetings, mode).run()
-        mismatch = self._mismatch(list(self._meetings))
+        mismatch = self._different_groups() or self._mismatch(waits)
         return mismatch or (reports.deadlock(blocked) if blocked else None)
 
-    def _mismatch(self, calls: list[Comm]) -> str | None:
+    def _hang_on_gpus(self, waits: list[Comm]) -> str | None:
+        """Replay each waiting rank from its wait. Any other rank may still do anything."""
+        waiting = {comm.rank: comm for comm in waits}
+        programs = [
+            _up_to(waiting[history.rank], history)
+            if history.rank in waiting
+            else replace(history, steps=[], comms=[])
+            for history in self._histories
+        ]
+        blocked = Replay(programs, self._meetings, self._nccl_mode, connected=True).run()
+        return self._nccl_report(blocked, waits)
+
+    def _hang_on_nccl(self) -> str | None:
+        blocked = Replay(self._histories, self._meetings, self._nccl_mode).run()
+        return self._nccl_report(blocked, list(self._meetings))
+
+    def _nccl_report(self, blocked: list[Blocked], calls: list[Comm]) -> str | None:
+        if not blocked:  # NCCL tolerates different groups: they only explain a hang.
+            return self._mismatch(calls)
+        return self._different_groups() or self._mismatch(calls) or reports.deadlock(blocked)
+
+    def _different_groups(self) -> str | None:
         # Groups are named by counting them. Two of one name mix up their addresses, and then
         # ranks hang although each has made the calls that its peers expect.
         made: dict[str, list[Comm]] = {}
         for comm in (c for history in self._histories for c in history.comms if c.op == NEW_GROUP):
             made.setdefault(comm.group_name, []).append(comm)
         for namesakes in made.values():
-            if len({comm.group for comm in namesakes if len(comm.group) > 1}) > 1:
+            groups = {comm._members or comm.group for comm in namesakes}
+            if sum(len(group) > 1 for group in groups) > 1:
                 return reports.different_groups(namesakes)
+        return None
+
+    def _mismatch(self, calls: list[Comm]) -> str | None:
         meetings = dict.fromkeys(self._meetings[call] for call in calls if call in self._meetings)
         return next((reports.mismatch(m) for m in meetings if m.disagreement()), None)
 
@@ -136,6 +159,32 @@ class _Scene:
             f"that {'others wait' if len(blocked) > 1 else 'another waits'} in.",
             [(item.comm, reports.waits(item)) for item in blocked],
         )
+
+
+def _held_up_by(history: History) -> Comm | None:
+    """On a GPU: the first call that the stream stands still at, or that the host is blocked in."""
+    waited_for = (step.subject for step in history.steps if step.action == "wait")
+    for comm in (*waited_for, *history.comms):
+        if isinstance(comm, Comm) and comm.waited is not None and comm.resumed is None:
+            return comm
+    return None
+
+
+def _up_to(wait: Comm, history: History) -> History:
+    """The rank's program as far as `wait`, without the calls that it is known to be past.
+
+    A call that the host made later stays in `comms` but is never posted: it cannot start.
+    """
+    posts, passed = [], set()
+    for step in history.steps:
+        if step.action == "wait" and step.subject is wait:
+            break
+        if step.action == "post":
+            posts.append(step)
+        elif step.action == "wait":
+            passed.add(step.subject)
+    comms = [comm for comm in history.comms if comm not in passed]
+    return replace(history, steps=[*posts, Step("wait", wait)], comms=comms)
 
 
 def _unfinished(history: History) -> list[Comm]:

@@ -51,10 +51,13 @@ OPERATORS = {
     "_reduce_scatter_base_": Operator("reduce_scatter", "input_tensor", "output_tensor"),
     "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter", "inputs", "outputs"),
     "gather_": Operator("gather", "input_tensors", "output_tensors", "root_rank"),
+    "gather_into_tensor_": Operator("gather", "input_tensor", "output_tensor", "root_rank"),
     "scatter_": Operator("scatter", "input_tensors", "output_tensors", "root_rank"),
     "alltoall_": Operator("all_to_all", "input_tensors", "output_tensors"),
     "alltoall_base_": Operator("all_to_all", "input", "output"),
 }
+if not hasattr(torch.ops.c10d, "gather_into_tensor_"):  # It is new in torch 2.14.
+    del OPERATORS["gather_into_tensor_"]
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _members: WeakKeyDictionary[dist.ProcessGroup, tuple[int, ...]] = WeakKeyDictionary()
 
@@ -96,8 +99,11 @@ class Call:
 
 class Observer(Protocol):
     def communicate(self, call: Call) -> dist.Work | None: ...
-    def end_batch(self, work: dist.Work | None) -> dist.Work | None: ...
-    def create_group(self, name: str, ranks: tuple[int, ...]) -> AbstractContextManager[None]: ...
+    def end_batch(self, launch: Callable[[], dist.Work | None]) -> dist.Work | None: ...
+    def create_group(
+        self, name: str, ranks: tuple[int, ...], local: bool
+    ) -> AbstractContextManager[None]: ...
+    def begin_capture(self) -> None: ...
     def enter_span(self, key: int, name: str) -> None: ...
     def exit_span(self, key: int) -> None: ...
     def chain_future(self, parent: torch.Future, child: torch.Future) -> None: ...
@@ -117,12 +123,18 @@ def observing(observer: Observer) -> Iterator[None]:
         return original(block, *exception)
 
     def end_coalescing(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return observer.end_batch(original(*args, **kwargs))
+        return observer.end_batch(lambda: original(*args, **kwargs))
 
     def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
         size, _, ranks, _, _, name = args[:6]
-        with observer.create_group(name, tuple(ranks or range(size))):
+        caller = sys._getframe(2)  # `_new_group_with_tag`, beyond the wrapper
+        local = bool(caller.f_locals.get("use_local_synchronization"))
+        with observer.create_group(name, tuple(ranks or range(size)), local):
             return original(*args, **kwargs)
+
+    def capture_begin(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.begin_capture()
+        return original(*args, **kwargs)
 
     def then(original: Any, future: torch.Future, callback: Any) -> Any:
         child = original(future, callback)
@@ -142,6 +154,7 @@ def observing(observer: Observer) -> Iterator[None]:
         stack.enter_context(wrapped(record_function, "__exit__", exit_span))
         stack.enter_context(wrapped(dist.ProcessGroup, "_end_coalescing", end_coalescing))
         stack.enter_context(wrapped(c10d, "_new_process_group_helper", new_group))
+        stack.enter_context(wrapped(torch.cuda.CUDAGraph, "capture_begin", capture_begin))
         stack.enter_context(wrapped(torch.Future, "then", then))
         stack.enter_context(wrapped(torch.Future, "wait", wait))
         yield

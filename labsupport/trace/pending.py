@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -44,6 +43,7 @@ class Listener(Protocol):
     times_completion: bool
 
     def now(self) -> Stamp: ...
+    def time_completion(self, posted: Posted, future: torch.Future) -> None: ...
     def waiting(self, calls: list[Posted], timed: bool = False) -> AbstractContextManager[None]: ...
     def heard_from(self, posted: Posted, group_rank: int) -> None: ...
     def took_future(self, calls: list[Posted], future: torch.Future, by_ddp: bool) -> None: ...
@@ -63,30 +63,34 @@ class RecordedWork(dist.Work):
         comm = calls[0].comm
         if listener.times_completion and comm.is_async and comm.op not in ("send", "recv"):
             with suppress(RuntimeError):  # Gloo's reduce-scatter has no future
-                work.get_future().add_done_callback(_stamp(calls[0], listener.now))
+                listener.time_completion(calls[0], work.get_future())
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        work = self._work
         with self._listener.waiting(self._calls, timed=timeout != NO_TIMEOUT):
-            if work is None:
-                # Gloo would hang in a second wait for a receive. NCCL orders the calling stream.
-                assert self._finished_at is not None
-                self._finished_at.block_stream()
-                return True
-            with hooks.unobserved():  # Gloo's reduce-scatter copies from a buffer of its own here
-                succeeded = work.wait(timeout)
-            first = self._calls[0]
-            if first.comm.op == "recv" and first.comm.peer is None:
-                self._listener.heard_from(first, hooks.source_rank(work))
-            self._finish()
+            return self.block(timeout)
+
+    def block(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        """The wait itself, for a caller that has already put it on record."""
+        work = self._work
+        if work is None:
+            # Gloo would hang in a second wait for a receive. NCCL orders the calling stream.
+            assert self._finished_at is not None
+            self._finished_at.block_stream()
+            return True
+        with hooks.unobserved():  # Gloo's reduce-scatter copies from a buffer of its own here
+            succeeded = work.wait(timeout)
+        first = self._calls[0]
+        if first.comm.op == "recv" and first.comm.peer is None:
+            self._listener.heard_from(first, hooks.source_rank(work))
+        self._finish()
         return succeeded
 
-    def _finish(self) -> None:
+    def _finish(self, at: Stamp | None = None) -> None:
         for call in self._calls:
             buffers, call.buffers = call.buffers, None
             if buffers:
                 buffers.deliver()
-        self._finished_at = self._listener.now()
+        self._finished_at = at or self._listener.now()
         self._work = None
         _finished.append(self)
         _unfinished.discard(self)
@@ -103,7 +107,12 @@ class RecordedWork(dist.Work):
             # Callbacks may use the buffers at any moment, so there is no wait to compare them at.
             for call in self._calls:
                 call.watched = False
-            future = source.then(self._resolve)
+            completed = self._calls[0].completed
+            if completed and completed.event:  # NCCL's, which must get no callback: see `Clock`
+                future = source
+                self._finish(completed)
+            else:
+                future = source.then(self._resolve)
             self._future = weakref.ref(future)
             self._listener.took_future(self._calls, future, hooks.in_ddp_reducer(sys._getframe()))
         return future
@@ -141,10 +150,3 @@ class RecordedWork(dist.Work):
 
     def block_current_stream(self) -> None:
         self.wait()
-
-
-def _stamp(call: Posted, now: Callable[[], Stamp]) -> Callable[[Any], None]:
-    def completed(_: Any) -> None:
-        call.completed = now()
-
-    return completed

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ from labsupport.trace.fake import in_dry_run
 from labsupport.trace.meter import Meter
 from labsupport.trace.pending import Posted, RecordedWork
 from labsupport.trace.source import is_library_call, locate
+from labsupport.trace.stalls import StallWatch
 
 LEVELS = ("off", "comm", "full")
 
@@ -64,7 +66,7 @@ class Recorder:
         self._rank, self._on_gpu = rank, device.type == "cuda"
         # On a CPU, a callback from Gloo's thread takes the interpreter from the one that computes.
         self.times_completion = self._on_gpu or level == "full"
-        self._clock = Clock(device)
+        self._clock, self._eager = Clock(device), hooks.initialised_eagerly()
         self._writer: log.Writer | None = log.Writer(
             directory,
             rank,
@@ -72,7 +74,7 @@ class Recorder:
             level=level,
             device=device.type,
             dry_run=in_dry_run(),
-            eager=hooks.initialised_eagerly(),
+            eager=self._eager,
             start=self._clock.start,
             host=os.uname().nodename,
             epoch=time.time() - time.monotonic(),
@@ -88,9 +90,16 @@ class Recorder:
         self._batch = -1
         self._coalesced: list[Posted] = []
         self._futures: WeakKeyDictionary[torch.Future, list[Posted]] = WeakKeyDictionary()
+        self._stalls = StallWatch(self._clock, self._writing, self._has_other_threads)
+        if level != "off":
+            self._stalls.start()
 
     def now(self) -> Stamp:
         return self._clock.now()
+
+    def time_completion(self, posted: Posted, future: torch.Future) -> None:
+        note = partial(setattr, posted, "completed")
+        self._clock.on_completion(future, posted.comm.group_name, note)
 
     def communicate(self, call: hooks.Call) -> dist.Work | None:
         comm = describe(call, self._rank, locate(call.frame, self._main_thread))
@@ -102,45 +111,75 @@ class Recorder:
             if self._on_gpu:
                 comm.tag = 0  # NCCL matches by order alone
         watch = comm.is_async and not comm.library
-        buffers = Buffers(call, watch=watch, stand_ins=self.meter is not None)
+        buffers = Buffers(call, watch=watch, stand_ins=self.meter is not None and not self._on_gpu)
         posted = self._post(comm, buffers)
         posted.for_python = how.from_python
-        try:
-            work = call.launch()
-        except Exception:
-            self._update(posted.key, faults=(*comm.faults, "refused"))
-            raise
-        if work is not None:
-            return RecordedWork(work, [posted], self)
-        if comm.is_async:  # NCCL returns one handle for the batch, when it ends
-            self._coalesced.append(posted)
-        else:  # NCCL has put the call on the current stream, which is its wait
+        if not comm.is_async and comm.op not in POINT_TO_POINT:
+            # NCCL puts a blocking collective on the current stream, and returns no handle. Its
+            # wait lies inside the launch, so the launch is recorded as part of the wait.
             with self.waiting([posted]):
-                buffers.deliver()
-        return None
+                work = self._launch(call.launch, [posted], is_async=False)
+                if work is None:
+                    buffers.deliver()
+                    return None
+                handle = RecordedWork(work, [posted], self)
+                handle.block()
+                return handle
+        work = self._launch(call.launch, [posted])
+        if work is None:  # NCCL returns one handle for a batch, when the batch ends
+            self._coalesced.append(posted)
+            return None
+        return RecordedWork(work, [posted], self)
 
-    def end_batch(self, work: dist.Work | None) -> dist.Work | None:
+    def end_batch(self, launch: Callable[[], dist.Work | None]) -> dist.Work | None:
         calls, self._coalesced = self._coalesced, []
-        return RecordedWork(work, calls, self) if work is not None and calls else work
+        if not calls:
+            return launch()
+        work = self._launch(launch, calls)
+        return None if work is None else RecordedWork(work, calls, self)
+
+    def _launch(
+        self, launch: Callable[[], dist.Work | None], calls: list[Posted], is_async: bool = True
+    ) -> dist.Work | None:
+        try:
+            if not (self._on_gpu and is_async):
+                return launch()
+            with self._stalls.launching(calls[0].key):
+                return launch()
+        except Exception:
+            for call in calls:
+                self._update(call.key, faults=(*call.comm.faults, "refused"))
+            raise
 
     @contextmanager
-    def create_group(self, name: str, ranks: tuple[int, ...]) -> Iterator[None]:
-        # Gloo's members meet when a group is made, which hangs if they made their groups in
-        # different orders. NCCL's meet at their first call, which is recorded anyway.
-        if self._on_gpu or self._rank not in ranks:
+    def create_group(self, name: str, ranks: tuple[int, ...], local: bool) -> Iterator[None]:
+        """Record who has to meet to create a group, because that can hang.
+
+        On Gloo it is the members. NCCL with `device_id=` splits the default communicator, which
+        takes every rank. Without it, the members meet at their first call, which is recorded.
+        """
+        everyone = self._on_gpu and not local
+        parties = tuple(range(dist.get_world_size())) if everyone else ranks
+        if self._rank not in parties or (self._on_gpu and not self._eager):
             yield
             return
         source = locate(sys._getframe(), self._main_thread)
-        comm = Comm(self._rank, NEW_GROUP, ranks, None, 0, "", source, group_name=f"new {name}")
+        comm = Comm(self._rank, NEW_GROUP, parties, None, 0, "", source, group_name=f"new {name}")
+        comm.send_splits = ranks if self._on_gpu else ()  # See `Comm._members`.
         with self.waiting([self._post(comm, None)]):
             yield
+
+    def begin_capture(self) -> None:
+        """Querying an event, from any thread, would spoil the capture of a CUDA graph."""
+        self._stalls.stop()
 
     def _post(self, comm: Comm, buffers: Buffers | None) -> Posted:
         with self._writing() as writer:
             key = next(self._keys)
             comm.posted = self._clock.follow(key, "posted", self.now())
             comm.spans = self._span_names
-            self._threads_heard.add(threading.get_ident())
+            if not (self._on_gpu and comm.in_backward):  # That thread stands in for the main one.
+                self._threads_heard.add(threading.get_ident())
             if writer:
                 writer.number(comm)
                 writer.post(key, comm, self._work())
@@ -244,6 +283,7 @@ class Recorder:
             return
         if state == "finished":  # a failed rank's stream may never get there
             self._clock.drain()
+        self._stalls.stop()
         with self._writing() as writer:
             if writer:
                 writer.step("end", -1, self.now().host, self._work(), state)

@@ -106,7 +106,10 @@ class Replay:
         meetings: Mapping[Comm, Meeting],
         mode: Mode,
         costs: Costs | None = None,
+        *,
+        connected: bool = False,
     ) -> None:
+        """`connected` says that every communicator exists before `histories` begin."""
         self.started: dict[Comm, float] = {}
         self.finished: dict[Comm, float] = {}
         self.moved: dict[Meeting, float] = {}  # when the data began to move
@@ -121,7 +124,8 @@ class Replay:
         self._abandoned: set[Meeting] = set()
         self._open_ended: set[int] = set()
         # Communicators are made at their first call only under lazy initialisation.
-        self._connects = mode is Mode.LAZY and not any(history.earlier for history in histories)
+        connected = connected or any(history.earlier for history in histories)
+        self._connects = mode is Mode.LAZY and not connected
         self._not_joined: dict[Hashable, set[int]] = {}
         for rank in self._ranks.values():
             self._plan(rank)
@@ -162,7 +166,9 @@ class Replay:
             self._absent[meeting] += 1
 
     def _is_dropped(self, comm: Comm) -> bool:
-        """NCCL skips an empty collective, and its ranks do not meet to make a group."""
+        """NCCL skips an empty collective. Creating a group matters only if it never returned."""
+        if comm._members:
+            return comm.done is not None
         keeps = (*POINT_TO_POINT, "barrier", "all_to_all")
         return self._mode is not Mode.GLOO and comm.bytes == 0 and comm.op not in keeps
 

@@ -66,7 +66,7 @@ def waits(blocked: Blocked, others: Iterable[Comm] = ()) -> str:
     if blocked.connecting and comm.batch is not None:
         return f"waits for {ranks} to make a first call on the group"
     if comm.op == NEW_GROUP:
-        return f"waits for {ranks} to create group {list(comm.group)}"
+        return f"waits for {ranks} to create group {_members(comm)}"
     action = {"send": "receive", "recv": "send"}.get(comm.op, f"call {comm.op}")
     tag = f" with tag {comm.tag}" if comm.tag else ""
     remark = f"waits for {ranks} to {action}{tag}{_name_group(comm, others)}"
@@ -177,7 +177,11 @@ def mismatch(meeting: Meeting, title: str = "Mismatch") -> str:
 
 def different_groups(calls: Sequence[Comm]) -> str:
     headline = f"Mismatch: {name_ranks(call.rank for call in calls)} create different groups."
-    return report(headline, [(call, f"group {list(call.group)}") for call in calls], _EVERY_GROUP)
+    return report(headline, [(call, f"group {_members(call)}") for call in calls], _EVERY_GROUP)
+
+
+def _members(creation: Comm) -> list[int]:
+    return list(creation._members or creation.group)
 
 
 def _contents(comm: Comm, difference: str) -> str:

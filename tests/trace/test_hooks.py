@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from labsupport.trace import Trace, hooks, recording
 
-MOVED = "torch has changed: mend labsupport/trace/hooks.py"
+MOVED = "torch has changed: update labsupport/trace/hooks.py"
 
 
 def test_every_c10d_operator_is_known():
@@ -54,6 +54,7 @@ def test_a_private_name_exists(owner, name):
 def test_the_functions_whose_variables_are_read_still_have_them():
     variables = inspect.unwrap(dist.batch_isend_irecv).__code__.co_varnames
     assert {"p2p_op", "p2p_op_list"} <= set(variables), MOVED
+    assert "use_local_synchronization" in c10d._new_group_with_tag.__code__.co_varnames, MOVED
     parameters = list(inspect.signature(c10d._new_process_group_helper).parameters)
     wanted = ["group_size", "global_ranks_in_group", "group_name"]
     assert [parameters[i] for i in (0, 2, 5)] == wanted, MOVED
