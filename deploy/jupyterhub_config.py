@@ -36,11 +36,17 @@ def require_member(spawner: Spawner) -> None:
 c.JupyterHub.spawner_class = "localprocess"
 c.Spawner.pre_spawn_hook = require_member
 c.Spawner.cmd = [sys.executable, str(deploy / "start_server.py")]
-c.Spawner.environment = {"JUPYTER_CONFIG_PATH": str(deploy / "jupyter")}
+c.Spawner.environment = {
+    "JUPYTER_CONFIG_PATH": str(deploy / "jupyter"),
+    "PYTHONSTARTUP": str(deploy / "kernel_startup.py"),
+}
 # A whole class logs in within a minute.
 c.Spawner.start_timeout = c.Spawner.http_timeout = 300
 
-# The labs must see the same GPUs, and the same limits, as the hub was given.
-for name in ("CUDA_VISIBLE_DEVICES", "LABSUPPORT_CONFIG", "LD_LIBRARY_PATH"):
-    if name in os.environ:
-        c.Spawner.environment[name] = os.environ[name]
+# The labs must see the same GPUs, limits, NCCL settings and model cache as the hub was given.
+# The hub's own access token for Hugging Face is not for students.
+passed_on = ("CUDA_VISIBLE_DEVICES", "LABSUPPORT_CONFIG", "LD_LIBRARY_PATH")
+for name, value in os.environ.items():
+    is_setting = name.startswith(("NCCL_", "TORCH_NCCL_", "HF_")) and "TOKEN" not in name.split("_")
+    if name in passed_on or is_setting:
+        c.Spawner.environment[name] = value

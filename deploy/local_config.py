@@ -9,5 +9,8 @@ load_subconfig("/opt/labs/deploy/jupyterhub_config.py")  # noqa: F821
 # c.JupyterHub.ssl_cert = "/etc/ssl/certs/labs.pem"
 # c.JupyterHub.ssl_key = "/etc/ssl/private/labs.key"
 
+# To give every student an NCCL setting, such as one that `labsupport doctor` asks for:
+# c.Spawner.environment["NCCL_P2P_DISABLE"] = "1"
+
 # To keep some GPUs for other work:
 # c.Spawner.environment["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"

@@ -15,11 +15,13 @@ esac
 class StandInGpus:
     """Processes with `environ` see `count` GPUs, and lease them through a folder of their own."""
 
-    def __init__(self, folder, count=8, settings=""):
+    def __init__(self, folder, count=8, settings="", uuids=None):
         self.folder = folder
         self.leases = folder / "leases"
         self.leases.mkdir(parents=True)
-        self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(n))}" for n in range(count)]
+        self.uuids = uuids or [
+            f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(n))}" for n in range(count)
+        ]
         self.write("nvidia-smi", PROGRAM)
         self.configure(settings)
         self.occupy({})

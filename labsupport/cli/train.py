@@ -42,6 +42,7 @@ def _train(args: argparse.Namespace) -> int:
             share_gpu=args.share_gpu,
             max_restarts=args.max_restarts,
             record="off",
+            wait_for_gpus=True,
         )
     return 0
 

@@ -1,7 +1,8 @@
-"""`labsupport doctor`: can this machine run the labs, and if not, what is to be mended?"""
+"""`labsupport doctor`: can this machine run the labs, and if not, what must be fixed?"""
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 import sys
@@ -9,9 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
+from unittest.mock import patch
 
 from labsupport.course import sharing
 from labsupport.launch import LabError, placement, torchrun
+from labsupport.launch.gpus import survey
 from labsupport.launch.inventory import inventory
 from labsupport.launch.leases import claims
 from labsupport.launch.settings import Settings, load_settings
@@ -19,7 +22,8 @@ from labsupport.launch.settings import Settings, load_settings
 # The oldest version of each that the labs work with.
 PACKAGES = {"torch": "2.11", "ipykernel": "7.4", "jupyterlab": "4.2", "ipywidgets": "8.1"}
 COMFORTABLE_MEMORY = 2e9
-TRIAL_SECONDS = 120
+TRIAL_SECONDS = 60
+WITHOUT_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,10 @@ class Finding:
     verdict: Literal["ok", "warn", "FAIL"]
     subject: str
     fact: str
-    mend: str = ""
+    fix: str = ""
 
     def __str__(self) -> str:
-        first, *rest = f"{self.fact}\n{self.mend}".strip().splitlines()
+        first, *rest = f"{self.fact}\n{self.fix}".strip().splitlines()
         return "\n".join(
             [f"{self.verdict:<5} {self.subject:<12} {first}", *(" " * 19 + line for line in rest)]
         )
@@ -43,7 +47,7 @@ def doctor() -> int:
         print(finding, flush=True)
         failures += finding.verdict == "FAIL"
     if failures:
-        print(f"\nMend {placement.count(failures, 'problem')} before running the labs.")
+        print(f"\nFix {placement.count(failures, 'problem')} before running the labs.")
         return 1
     print("\nThis machine can run the labs.")
     return 0
@@ -83,15 +87,15 @@ def examine() -> Iterator[Finding]:
 
 
 def package(name: str, oldest: str) -> Finding:
-    mend = f"pip install --upgrade '{name}>={oldest}'"
+    fix = f"pip install --upgrade '{name}>={oldest}'"
     # Only torch is needed to start ranks, and a notebook's server may live in another environment.
     trouble: Literal["warn", "FAIL"] = "FAIL" if name == "torch" else "warn"
     try:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
-        return Finding(trouble, name, "not installed", mend)
+        return Finding(trouble, name, "not installed", fix)
     if release(version) < release(oldest):
-        return Finding(trouble, name, f"{version} is older than {oldest}", mend)
+        return Finding(trouble, name, f"{version} is older than {oldest}", fix)
     return Finding("ok", name, version)
 
 
@@ -110,18 +114,23 @@ def resources() -> Finding:
 def accelerators(gpus: int) -> Finding:
     import torch
 
+    found = survey()
+    if found.problem:
+        rest = f"{placement.count(gpus, 'other GPU')} can be used" if gpus else "labs use the CPU"
+        return Finding("warn", "GPUs", f"{found.problem}; {rest}", found.fix)
     if not gpus:
+        if not torch.version.cuda and inventory():
+            fix = "Install a CUDA build of torch: delete .venv, and run `make lab` again."
+            return Finding(
+                "warn", "GPUs", "this torch is built without CUDA; labs use the CPU", fix
+            )
         build = "CUDA sees none" if torch.version.cuda else "this torch is built without CUDA"
         return Finding("ok", "GPUs", f"none ({build}); the labs run on the CPU")
-    try:
-        cards = [torch.cuda.get_device_properties(index) for index in range(gpus)]
-    except RuntimeError as error:
-        return Finding("FAIL", "GPUs", str(error), "Install the torch that suits the driver.")
-    names = [f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards]
+    names = [f"{card.name} ({card.memory_bytes / 1e9:.0f} GB)" for card in found.usable]
     fact = ", ".join(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
     if gpus == 1:
-        mend = "NCCL needs a GPU for each rank, so the labs run on the CPU; or try --share-gpu."
-        return Finding("warn", "GPUs", fact, mend)
+        fix = "NCCL needs a GPU for each rank, so the labs run on the CPU; or try --share-gpu."
+        return Finding("warn", "GPUs", fact, fix)
     return Finding("ok", "GPUs", fact)
 
 
@@ -146,13 +155,30 @@ def sum_of_ranks() -> int:
 
 
 def all_reduce(device: str, ranks: int) -> Finding:
+    """If NCCL fails, try again without peer-to-peer transfers, which an IOMMU can break."""
+    finding = try_all_reduce(device, ranks)
+    if finding.verdict == "ok" or device != "cuda" or ranks == 1:
+        return finding
+    with patch.dict(os.environ, WITHOUT_P2P):
+        if try_all_reduce(device, ranks).verdict != "ok":
+            return finding
+    return Finding(
+        "FAIL",
+        "all-reduce",
+        f"{ranks} ranks with NCCL work only without peer-to-peer transfers between the GPUs",
+        "The usual cause is the IOMMU, or PCIe's ACS. Turn it off in the firmware, or set\n"
+        "NCCL_P2P_DISABLE=1 wherever Jupyter or the hub starts, which makes NCCL slower.",
+    )
+
+
+def try_all_reduce(device: str, ranks: int) -> Finding:
     what = f"{placement.count(ranks, 'rank')} with {'NCCL' if device == 'cuda' else 'Gloo'}"
     try:
         run = torchrun(sum_of_ranks, ranks, device=device, timeout=TRIAL_SECONDS, quiet=True)
     except LabError as error:
-        mend = "NCCL_DEBUG=INFO shows more; --device cpu avoids NCCL." if device == "cuda" else ""
+        fix = "NCCL_DEBUG=INFO shows more; --device cpu avoids NCCL." if device == "cuda" else ""
         printed = "".join(getattr(error, "output", [])[:1])
-        return Finding("FAIL", "all-reduce", f"{what}: {error}\n{printed}".strip(), mend)
+        return Finding("FAIL", "all-reduce", f"{what}: {error}\n{printed}".strip(), fix)
     expected = ranks * (ranks + 1) // 2
     if run.values != [expected] * ranks:
         return Finding("FAIL", "all-reduce", f"{what} gave {run.values}, not {expected}")

@@ -15,7 +15,8 @@ def limits(settings: Settings) -> str:
         return "none: a run may take every GPU, for any time"
     gpus = "every GPU" if settings.max_gpus is None else count(settings.max_gpus, "GPU")
     minutes = "any time" if settings.max_minutes is None else f"{settings.max_minutes:g} min"
-    return f"a run may take {gpus}, for {minutes} ({settings.source})"
+    busy = "; on busy GPUs only measuring cells wait" if settings.cpu_when_busy else ""
+    return f"a run may take {gpus}, for {minutes}{busy} ({settings.source})"
 
 
 def holders(gpus: list[Gpu], claims: list[Claim]) -> list[str]:

@@ -16,7 +16,7 @@ import sys
 import time
 from pathlib import Path
 
-from labsupport.launch import placement
+from labsupport.launch import gpus, placement
 from labsupport.launch.errors import LaunchError
 from labsupport.launch.job import Job, Spec
 
@@ -58,13 +58,16 @@ def node(job: Job) -> None:
     if index == 0:
         try:
             device, _ = placement.choose_device(spec.device, spec.ranks_per_node)
-        except LaunchError:
+        except LaunchError as error:
+            if gpus.survey().problem:
+                sys.exit(str(error))
             sys.exit(
                 f"Slurm gave this node fewer GPUs than ranks. Ask for them: "
                 f'--srun "--gpus-per-node={spec.ranks_per_node}".'
             )
         threads = placement.threads_per_rank(spec.ranks_per_node)
-        job.report("engine", "placed", {"device": device, "threads": threads})
+        environ = spec.environ | (placement.WITHOUT_GPUS if device == "cpu" else {})
+        job.report("engine", "placed", {"device": device, "threads": threads, "environ": environ})
         host = socket.gethostname() if spec.nodes > 1 else "127.0.0.1"
         job.report("engine", "address", [f"--master-addr={host}", f"--master-port={free_port()}"])
     while "engine.address" not in job.reports():

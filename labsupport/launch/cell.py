@@ -110,6 +110,7 @@ class Cell:
             lambda sent: replace(cell, variables=sent), origin, variables, self.bound_names()
         )
         parcel.sources[self.label] = self.source
+        parcel.code += [next(code_objects(statement)) for statement in self.statements()]
         return parcel
 
     def submodules_used(self, variables: dict[str, Any]) -> tuple[str, ...]:

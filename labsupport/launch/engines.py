@@ -37,15 +37,6 @@ class Engine:
         self.owner = os.getpid()
         self.forkable: dict[str, bool] | None = None
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        package_root = str(Path(__file__).parents[2])
-        environ = DEFAULTS | dict(os.environ)
-        environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Any other check spoils a later fork.
-        environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        # Idle OpenMP threads spin by default, which makes ranks crawl on a machine that is busy.
-        environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        if not package_root.endswith("-packages"):
-            paths = [environ.get("PYTHONPATH"), package_root]
-            environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self.process = subprocess.Popen(
             # -P: a student's random.py must not stand in for the library's.
             [sys.executable, "-P", "-m", "labsupport.launch.keeper", name, str(self.owner)],
@@ -53,7 +44,7 @@ class Engine:
             stdout=subprocess.PIPE,
             stderr=self.log,
             bufsize=0,
-            env=environ,
+            env=child_environment(),
             start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
         )
 
@@ -123,6 +114,20 @@ class Engine:
 
 _idle: list[Engine] = []
 _lock = threading.Lock()
+
+
+def child_environment() -> dict[str, str]:
+    """The environment of a process that runs one of this package's modules."""
+    package_root = str(Path(__file__).parents[2])
+    environ = DEFAULTS | dict(os.environ)
+    environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Any other check spoils a later fork.
+    environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Idle OpenMP threads spin by default, which makes ranks crawl on a machine that is busy.
+    environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not package_root.endswith("-packages"):
+        paths = [environ.get("PYTHONPATH"), package_root]
+        environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environ
 
 
 def import_settings() -> dict[str, str]:

@@ -53,6 +53,11 @@ def inventory() -> list[Gpu]:
     return gpus
 
 
+def driver_version() -> str | None:
+    rows = _query("gpu", "index,driver_version")
+    return rows[0][1] if rows else None
+
+
 def visible(gpus: list[Gpu]) -> list[Gpu]:
     """Those that CUDA_VISIBLE_DEVICES names, in its order.
 
@@ -87,7 +92,7 @@ def _query(subject: str, fields: str) -> list[list[str]]:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(
-            f"nvidia-smi does not answer: {error}\n  Mend the driver, or use --device cpu."
+            f"nvidia-smi does not answer: {error}\n  Fix the driver, or use --device cpu."
         ) from None
     # Complaints come on the same stream as rows, and one sick GPU must not hide the others.
     commas = fields.count(",")

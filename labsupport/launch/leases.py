@@ -12,7 +12,7 @@ import os
 import random
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from labsupport.launch.board import Board, Notices
@@ -65,14 +65,24 @@ class Lease:
         return {"CUDA_VISIBLE_DEVICES": uuids} if uuids else {}
 
 
+class GpusBusy(Exception):
+    """A run that asked not to wait would have had to."""
+
+
 @contextlib.contextmanager
 def lease_gpus(
-    count: int, settings: Settings, report: Callable[[list[str]], None] = lambda lines: None
+    count: int,
+    settings: Settings,
+    report: Callable[[list[str]], None] = lambda lines: None,
+    *,
+    wait: bool = True,
+    exclude: Collection[str] = (),
 ) -> Iterator[Lease]:
     """Wait for `count` GPUs, and hold them until the block or this process ends.
 
     `report` gets the place in the queue whenever that changes, and no lines once the wait is over.
     The lease is empty if `count` is 0, or on a machine with neither settings nor NVIDIA's driver.
+    Without `wait`, GPUs that are not free now raise `GpusBusy`. `exclude` has UUIDs not to take.
     """
     if not settings.allows(count):
         raise LaunchError(
@@ -87,13 +97,14 @@ def lease_gpus(
             )
         yield Lease()
         return
-    if (seen := len(visible(gpus))) < count:
+    accepted = [gpu for gpu in visible(gpus) if gpu.uuid not in exclude]
+    if (seen := len(accepted)) < count:
         raise LaunchError(
             f"This run needs {_gpus(count)}, but it can see {seen} of the {len(gpus)} that "
             "nvidia-smi lists.\n  Use a smaller -n or --device cpu, or check CUDA_VISIBLE_DEVICES."
         )
     with contextlib.closing(Board(settings.lease_folder)) as board:
-        yield _Request(board, count, gpus, settings.shared).wait(report)
+        yield _Request(board, count, accepted, settings.shared).take(report, wait)
 
 
 def claims(settings: Settings) -> list[Claim]:
@@ -130,14 +141,14 @@ def left_over(free: list[int], ahead: list[Claim]) -> list[int]:
 class _Request:
     def __init__(self, board: Board, count: int, gpus: list[Gpu], shared: bool) -> None:
         self.board, self.count, self.shared = board, count, shared
-        self.accepts = {key(gpu): gpu for gpu in visible(gpus)}
+        self.accepts = {key(gpu): gpu for gpu in gpus}
         self.usable: list[int] = []  # Leased or not, best first.
         self.busy: set[int] = set()  # Leased or not.
         self.surveyed = -math.inf
         self.place = 1
         self.status = ""
 
-    def wait(self, report: Callable[[list[str]], None]) -> Lease:
+    def take(self, report: Callable[[list[str]], None], wait: bool) -> Lease:
         self.board.take_ticket()
         self.board.post(UID, {os.getuid()})
         self.board.post(PID, {os.getpid()})
@@ -148,6 +159,8 @@ class _Request:
         shown = ""
         try:
             while not (taken := self.try_to_take()):
+                if not wait:
+                    raise GpusBusy
                 if self.status != shown:
                     report([shown := self.status])
                 jitter = random.SystemRandom().uniform(0.5, 1.5)

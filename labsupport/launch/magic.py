@@ -45,6 +45,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--record", default="comm")
         self.add_argument("--max-restarts", "--max_restarts", type=int, default=0)
         self.add_argument("--share-gpu", action="store_true")
+        self.add_argument("--wait-for-gpus", action="store_true")
         self.add_argument("--dry-run", action="store_true")
         self.add_argument("--ranks")
         self.add_argument("--standalone", action="store_true")  # torchrun's; the default here.
@@ -77,6 +78,18 @@ class Parser(argparse.ArgumentParser):
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
             self.error(f"-o needs a variable's name, not {name!r}")
         return arguments
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    arguments.nodes = Nodes(**{name: getattr(arguments, name) for name in Nodes.__match_args__})
+    return Options(**{name: getattr(arguments, name) for name in Options.__match_args__})
+
+
+def default_options() -> Options:
+    """What `TorchrunMagics.defaults` says, if the magic is loaded."""
+    shell = get_ipython()
+    magics = shell and shell.magics_manager.registry.get("TorchrunMagics")
+    return _options(Parser().parse(magics.defaults)) if magics else Options()
 
 
 class Notebook(Screen):
@@ -174,6 +187,9 @@ class TorchrunMagics(Magics):
         --device auto|cpu|cuda
             auto takes NCCL if there is a GPU for each rank, else Gloo on the CPU. cuda never
             falls back.
+        --wait-for-gpus
+            On a busy hub, queue for GPUs. Without it, a cell that neither reads a clock nor asks
+            for CUDA may run on the CPU at once.
         --timeout SECONDS
             End the run after this long, and show the line that each rank was on.
         --record off|comm|full
@@ -204,8 +220,7 @@ class TorchrunMagics(Magics):
         """
         assert self.shell is not None
         arguments = Parser().parse(self.defaults, f" {line}")
-        arguments.nodes = Nodes(**{name: getattr(arguments, name) for name in Nodes.__match_args__})
-        options = Options(**{name: getattr(arguments, name) for name in Options.__match_args__})
+        options = _options(arguments)
         around = surroundings()
         assert around is not None
         origin, screen = around

@@ -32,6 +32,7 @@ class Options:
     dry_run: bool = False
     ranks: Iterable[int] | int | str | None = None
     nodes: Nodes = field(default_factory=Nodes)
+    wait_for_gpus: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

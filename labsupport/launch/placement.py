@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from labsupport.launch.errors import LaunchError
+from labsupport.launch import cgroups, gpus
+from labsupport.launch.errors import LaunchError, report
 
 # Gloo joins every pair of ranks, so sockets and start-up time grow with the square.
 MAX_RANKS = 64
@@ -18,6 +19,8 @@ DEFAULT_RANKS = 4
 # What an idle rank needs. A forked one shares torch's pages with the template.
 RANK_BYTES = {"fork": 50e6, "torchrun": 250e6}
 SHARED_MEMORY_FOR_NCCL = 1e9
+# What a CPU rank's environment gets, so that no library in it can open a GPU.
+WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 ON = {"cuda": " on GPUs with NCCL", "cpu": " on the CPU with Gloo"}
 WINDOWS = (
     "The labs need Linux or macOS. On Windows, run them inside WSL: `wsl --install` in "
@@ -59,37 +62,45 @@ def require_posix() -> None:
 
 
 def gpu_count() -> int:
-    """The GPUs that NCCL could use. Counting them does not start CUDA."""
-    import torch
-
-    return torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
+    """The GPUs that this torch can run NCCL on. Counting them opens none."""
+    return len(gpus.survey().usable)
 
 
 def choose_device(request: str, ranks: int) -> tuple[str, str]:
     """The device type for `ranks` processes on this machine, and the reason."""
     if request == "cpu":
         return "cpu", "as asked"
-    gpus = gpu_count()
-    if gpus >= ranks:
+    usable = gpu_count()
+    if usable >= ranks:
         return "cuda", "one GPU each"
-    found = f"only {count(gpus, 'GPU')}" if gpus else "no GPU"
+    survey = gpus.survey()
+    if survey.mig and request == "cuda" and ranks == 1:
+        return "cuda", "on a MIG slice"
+    found = f"only {count(usable, 'GPU')}" if usable else "no GPU"
     if request == "auto":
-        return "cpu", f"this machine has {found}"
-    mend = f"-n {gpus}, --share-gpu or --device cpu" if gpus else "--device cpu or --device auto"
+        reason = (
+            f"{survey.problem}. {survey.fix}" if survey.problem else f"this machine has {found}"
+        )
+        return "cpu", reason
+    if survey.problem:
+        raise LaunchError(
+            report(f"--device cuda cannot run, because {survey.problem}.", survey.fix)
+        )
+    fix = f"-n {usable}, --share-gpu or --device cpu" if usable else "--device cpu or --device auto"
     raise LaunchError(
         f"--device cuda needs a GPU for each of {count(ranks, 'rank')}, but this machine has "
-        f"{found}.\n  Use {mend}."
+        f"{found}.\n  Use {fix}."
     )
 
 
 def place(ranks: int | None, device: str, share_gpu: bool, most: int | None = None) -> Placement:
     """The ranks of this machine. `most` is the instructor's limit on a run's GPUs."""
-    gpus = 0 if device == "cpu" else gpu_count()
-    allowed = gpus if most is None else min(gpus, most)
+    usable = 0 if device == "cpu" else gpu_count()
+    allowed = usable if most is None else min(usable, most)
     ranks = ranks or (2 if allowed in (2, 3) else DEFAULT_RANKS)
     if share_gpu and 0 < allowed < ranks:
         return Placement(ranks, "cuda", f"sharing {count(allowed, 'GPU')}: experimental", allowed)
-    if device == "auto" and allowed < ranks <= gpus:
+    if device == "auto" and allowed < ranks <= usable:
         return Placement(ranks, "cpu", f"this course allows a run {count(allowed, 'GPU')}")
     chosen, reason = choose_device(device, ranks)
     return Placement(ranks, chosen, reason, ranks if chosen == "cuda" else 0)
@@ -104,29 +115,15 @@ def require_room(ranks: int, engine: str) -> None:
         )
 
 
-def _cgroup(name: str) -> list[str]:
-    try:
-        return Path("/sys/fs/cgroup", name).read_text().split()
-    except OSError:
-        return []
-
-
 def free_memory() -> int:
-    """Bytes that new processes can have, within a container's limit if there is one."""
-    free: int = psutil.virtual_memory().available
-    limit, usage = _cgroup("memory.max"), _cgroup("memory.stat")
-    if limit and limit[0].isdigit() and "anon" in usage:
-        return min(free, int(limit[0]) - int(usage[usage.index("anon") + 1]))
-    return free
+    """Bytes that new processes can have, within the limit of a container, job or service."""
+    return min([psutil.virtual_memory().available, *cgroups.free_memory()])
 
 
 def cores() -> int:
-    """The cores that this process may use, within a container's quota if there is one."""
+    """The cores that this process may use, within the quota of a container, job or service."""
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quota = _cgroup("cpu.max")
-    if quota and quota[0].isdigit():
-        return min(usable, max(1, int(quota[0]) // int(quota[1])))
-    return usable
+    return min([usable, *cgroups.cores()])
 
 
 def threads_per_rank(ranks: int) -> int:

@@ -162,7 +162,9 @@ def adopt_environment(spec: Spec, rank: int) -> None:
     )
     if spec.share_gpu:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        # NCCL 2.30 also has a switch for it, and NVLink SHARP needs a GPU per rank.
         os.environ["NCCL_HOSTID"] = f"labsupport-rank-{rank}"
+        os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0")
     torch.set_num_threads(spec.threads)
     with contextlib.suppress(OSError):
         # When memory runs out, Linux should end a rank and spare the notebook.

@@ -6,16 +6,18 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from labsupport.launch import placement, shipping
+from labsupport.launch import gpus, placement, shipping
 from labsupport.launch.attempt import Restart, Run, attempt
 from labsupport.launch.dry_run import choose_ranks, summary
 from labsupport.launch.engines import DEFAULTS, engine_for, start_template
 from labsupport.launch.errors import LaunchError, RunInterrupted
 from labsupport.launch.job import Spec
-from labsupport.launch.leases import Lease, lease_gpus
+from labsupport.launch.leases import GpusBusy, Lease, lease_gpus
+from labsupport.launch.measuring import needs_gpus
 from labsupport.launch.nodes import Nodes
 from labsupport.launch.options import Limits, Options
 from labsupport.launch.placement import Placement
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from labsupport.trace import Trace
 
 MAX_WARNINGS = 3
+BUSY = "the GPUs are busy, and this cell measures nothing; --wait-for-gpus queues for them"
 
 
 def torchrun(
@@ -41,6 +44,7 @@ def torchrun(
     dry_run: bool = False,
     ranks: Iterable[int] | int | str | None = None,
     quiet: bool = False,
+    wait_for_gpus: bool = False,
     **nodes: Any,
 ) -> Run:
     """Call `fn()` on fresh ranks whose process group is ready, and return what they left.
@@ -67,6 +71,7 @@ def torchrun(
         dry_run=dry_run,
         ranks=ranks,
         nodes=Nodes(**nodes),
+        wait_for_gpus=wait_for_gpus,
     )
     origin, screen = _notebook() or (shipping.Origin(vars(sys.modules["__main__"])), Terminal())
     parcel = shipping.pack(lambda _: fn, origin, {})
@@ -79,6 +84,15 @@ def _notebook() -> tuple[shipping.Origin, Screen] | None:
     from labsupport.launch.magic import surroundings
 
     return surroundings()
+
+
+def notebook_defaults() -> Options:
+    """The options that the running notebook's `%%torchrun` cells start from."""
+    if "IPython" not in sys.modules:
+        return Options()
+    from labsupport.launch.magic import default_options
+
+    return default_options()
 
 
 def launch(
@@ -98,8 +112,7 @@ def launch(
     if run._trace and not isinstance(screen, Quiet):
         if options.dry_run:
             screen.write(summary(run.trace))
-        if run.device == "cpu":
-            _warn_of_violations(run.trace, screen)
+        _warn_of_violations(run.trace, screen)
     return run
 
 
@@ -111,26 +124,48 @@ def _launch(
     if choice != "torchrun":
         start_template()  # It warms up while this process imports torch to count the GPUs.
     settings = Settings() if nodes.slurm else load_settings()  # Slurm has limits of its own.
-    where = place(options, settings)
+    planned = place(options, settings)
     folder = nodes.shared_folder()
-    srun = nodes.srun_command(where.ranks_per_node) if nodes.slurm else []
-    with engine_for(choice, where.device) as engine:
-        if not nodes.slurm:
-            placement.require_room(where.ranks_per_node, engine.name)
-        # Only now, so that no GPU is held while the engine warms up. A restart keeps them.
-        with lease_gpus(where.gpus, settings, screen.status) as lease:
-            limits = Limits.from_now(options.timeout, settings)
-            screen.write([str(where)])
-            if where.gpus and (warning := placement.shared_memory_warning()):
-                screen.write([f"Warning: {warning}"])
-            spec = replace(_spec(parcel, options, nodes, where, engine.name, lease), srun=srun)
-            while True:
-                try:
-                    return attempt(parcel, spec, engine, limits, screen, hints, folder)
-                except Restart as failure:
-                    spec = replace(spec, restart_count=spec.restart_count + 1)
-                    again = f"Starting again (restart {spec.restart_count} of {spec.max_restarts})."
-                    screen.write([str(failure), again])
+    srun = nodes.srun_command(planned.ranks_per_node) if nodes.slurm else []
+
+    def run_at(where: Placement, wait: bool) -> Run:
+        unusable = [card.uuid for card in gpus.survey().unusable] if where.gpus else []
+        leasing = lease_gpus(where.gpus, settings, screen.status, wait=wait, exclude=unusable)
+        with engine_for(choice, where.device) as engine:
+            if not nodes.slurm:
+                placement.require_room(where.ranks_per_node, engine.name)
+            # Only now, so that no GPU is held while the engine warms up. A restart keeps them.
+            with leasing as lease:
+                limits = Limits.from_now(options.timeout, settings)
+                screen.write([str(where)])
+                if where.gpus and (warning := placement.shared_memory_warning()):
+                    screen.write([f"Warning: {warning}"])
+                spec = replace(_spec(parcel, options, nodes, where, engine.name, lease), srun=srun)
+                run = partial(attempt, parcel, engine=engine, limits=limits, screen=screen)
+                return _with_restarts(partial(run, hints=hints, folder=folder), spec, screen)
+
+    try:
+        return run_at(planned, wait=not _may_use_cpu(parcel, options, planned, settings))
+    except GpusBusy:
+        return run_at(replace(planned, device="cpu", reason=BUSY, gpus=0), wait=False)
+
+
+def _may_use_cpu(
+    parcel: shipping.Parcel, options: Options, where: Placement, settings: Settings
+) -> bool:
+    """Whether the run should take the CPU rather than queue. All nodes must use one backend."""
+    allowed = settings.cpu_when_busy and options.device == "auto" and not options.wait_for_gpus
+    return allowed and where.gpus > 0 and where.nodes == 1 and not needs_gpus(parcel.code)
+
+
+def _with_restarts(run: Callable[[Spec], Run], spec: Spec, screen: Screen) -> Run:
+    while True:
+        try:
+            return run(spec)
+        except Restart as failure:
+            spec = replace(spec, restart_count=spec.restart_count + 1)
+            again = f"Starting again (restart {spec.restart_count} of {spec.max_restarts})."
+            screen.write([str(failure), again])
 
 
 def place(options: Options, settings: Settings) -> Placement:
@@ -172,7 +207,9 @@ def _spec(
         max_restarts=int(options.max_restarts),
         cwd=str(Path.cwd()),
         path=[str(entry) for entry in sys.path],
-        environ=inherited | lease.environ,
+        environ=inherited
+        | (placement.WITHOUT_GPUS if where.device == "cpu" else {})
+        | lease.environ,
         sources=parcel.sources,
     )
 

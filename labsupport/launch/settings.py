@@ -23,6 +23,7 @@ KEYS = {
         lambda v: type(v) in (int, float) and 0 < v < math.inf,
         "a number above zero, such as 10",
     ),
+    "cpu_when_busy": (lambda v: type(v) is bool, "true or false, without quotes"),
     "lease_folder": (
         lambda v: type(v) is str and v.startswith("/") and "\0" not in v,
         'a full path, such as "/run/labsupport"',
@@ -38,6 +39,8 @@ class Settings:
     lease_folder: Path = Path("/dev")
     source: Path | None = None
     """The file that these came from."""
+    cpu_when_busy: bool = False
+    """Whether a run that measures nothing takes the CPU instead of waiting for GPUs."""
 
     @property
     def shared(self) -> bool:
@@ -91,5 +94,5 @@ def _parse(path: Path, content: bytes) -> dict[str, Any]:
 def _refusal(path: Path, reason: str) -> LaunchError:
     return LaunchError(
         f"The settings in {path} cannot be used: {reason}.\n"
-        "  Whoever looks after this machine must mend that file."
+        "  Whoever looks after this machine must fix that file."
     )

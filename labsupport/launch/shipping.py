@@ -48,6 +48,8 @@ class Parcel:
     """The classes and functions that went by value. Ranks refer to them by position."""
     withheld: dict[str, str] = field(default_factory=dict)
     """Why each variable that the program might have done without could not be sent."""
+    code: list[CodeType] = field(default_factory=list)
+    """The program's own code: all that went by value."""
 
 
 class _TensorPickler(cloudpickle.Pickler):
@@ -95,6 +97,7 @@ class _ProgramPickler(_TensorPickler):
         self.origin, self.leave = origin, leave
         self.sources: dict[str, str] = {}
         self.definitions: list[Any] = []
+        self.code: list[CodeType] = []
         self.variables: list[tuple[str, Any]] = []
         # cloudpickle would give the notebook's functions new globals. This stands for the rank's.
         self.namespace: dict[str, Any] = {}
@@ -109,6 +112,7 @@ class _ProgramPickler(_TensorPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
+            self.code.append(obj)
             return marshal.loads, (marshal.dumps(self.relabel(obj)),)
         if type(obj).__name__ == "_lru_cache_wrapper" and not _importable(obj.__module__):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
@@ -221,7 +225,7 @@ def pack(
                 f"rank would get a copy. The limit is {MAX_BYTES / 1e9:.1f} GB.\n"
                 "  Create or load large data inside the ranks."
             )
-        return Parcel(file.getvalue(), pickler.sources, pickler.definitions, withheld)
+        return Parcel(file.getvalue(), pickler.sources, pickler.definitions, withheld, pickler.code)
 
 
 def _culprit(variables: list[tuple[str, Any]], origin: Origin, error: Exception) -> tuple[str, str]:

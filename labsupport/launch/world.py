@@ -33,6 +33,8 @@ def init_world(device_type: str, index: int, **options: Any) -> torch.device:
     if device_type == "cuda":
         _device = torch.device("cuda", index)
         torch.cuda.set_device(_device)  # First, or every rank's communicator lands on GPU 0.
+        # With `device_id=`, every rank would warn of its first plain send, even a correct one.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
         dist.init_process_group("nccl", device_id=_device, **options)
     else:
         _device = torch.device("cpu")

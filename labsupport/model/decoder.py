@@ -44,11 +44,15 @@ def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, visible: Tensor | None = None
 ) -> Tensor:
     """softmax(QKᵀ/√d)V on (b, a, s, d), without ever storing the s × s scores."""
-    # CUDA's kernel for fp32 or a mask takes no grouped heads, and PyTorch would silently fall back
-    # on one that is not fused.
-    if q.is_cuda and (q.dtype == torch.float32 or visible is not None):
+    # Only FlashAttention takes grouped heads on CUDA. It needs 16 bits, no mask, and an A100 or
+    # later. For anything else PyTorch would silently fall back on a kernel that is not fused.
+    if q.is_cuda and (q.dtype == torch.float32 or visible is not None or _before_ampere(q.device)):
         k, v = repeat_heads(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, enable_gqa=True)
+
+
+def _before_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

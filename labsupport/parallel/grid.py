@@ -29,6 +29,8 @@ class Grid:
         places = tuple(range(size)) if only is None else only
         if len(places) == self.ranks.numel():
             return or_world(None)
+        if size == 1:
+            return _alone(or_world(None))
         if (dims, places) not in self._groups:
             lines = self.ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
             members = tuple(tuple(line[place] for place in places) for line in lines.tolist())
@@ -45,6 +47,20 @@ class Grid:
 
     def _dims(self, axes: tuple[str, ...]) -> list[int]:
         return sorted(map(self.axes.index, axes))
+
+
+@cache
+def _alone(world: ProcessGroup) -> ProcessGroup:
+    """A group of this rank alone, for an axis of size one. NCCL creates no communicator for it.
+
+    While the world is bound to a device, every rank takes part in splitting off each new group,
+    which takes time and GPU memory. Unbound, a group gets a communicator only if it is used.
+    """
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        return dist.new_group([dist.get_rank()], use_local_synchronization=True)
+    finally:
+        world.bound_device_id = device
 
 
 @cache

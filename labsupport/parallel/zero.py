@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
 
 from labsupport.parallel.compat import all_gather_single, reduce_scatter_single
 from labsupport.parallel.data import DataParallel
@@ -80,14 +80,14 @@ def start_reduce_scatter(tensors: list[Tensor], group: ProcessGroup) -> Callable
     ranks = group.size()
     table = join([_padded(t, ranks * _most(t, ranks)).view(ranks, -1) for t in tensors], 1)
     line = table.new_empty(table.shape[1])
-    work = reduce_scatter_single(line, table.view(-1), group=group, async_op=True)
+    wait = _start(reduce_scatter_single, line, table.view(-1), group)
     mine = [
         cell.view(-1, *t.shape[1:])[: part(len(t), group)[1]]
         for t, cell in zip(tensors, line.split(_widths(tensors, ranks)), strict=True)
     ]
 
     def finish() -> list[Tensor]:
-        work.wait()
+        wait()
         return mine
 
     return finish
@@ -100,10 +100,10 @@ def start_gather(
     ranks = group.size()
     line = join([_padded(shard_of[p].data, _most(p, ranks)).view(-1) for p in parameters])
     table = line.new_empty(ranks, len(line))
-    work = all_gather_single(table.view(-1), line, group=group, async_op=True)
+    wait = _start(all_gather_single, table.view(-1), line, group)
 
     def finish() -> None:
-        work.wait()
+        wait()
         for p, column in zip(parameters, table.split(_widths(parameters, ranks), 1), strict=True):
             if p.untyped_storage().size() == 0:  # stage 3 freed it
                 p.untyped_storage().resize_(p.nbytes)
@@ -114,6 +114,16 @@ def start_gather(
                 p.data.view(-1).copy_(column.flatten()[: p.numel()])
 
     return finish
+
+
+def _start(
+    collective: Callable[..., Work], output: Tensor, x: Tensor, group: ProcessGroup
+) -> Callable[[], object]:
+    """Start the collective, and return its `wait`. A group of one needs no communicator."""
+    if group.size() == 1:
+        output.copy_(x)
+        return lambda: None
+    return collective(output, x, group=group, async_op=True).wait
 
 
 def _most(tensor: Tensor, ranks: int) -> int:

@@ -87,8 +87,9 @@ print(f"I am rank {rank} of {world_size}, on {device}, and I talk through {dist.
 #
 # The **backend** is the library that carries tensors between ranks. If the machine has a GPU for
 # every rank it is NVIDIA's NCCL (say "nickel"), and otherwise it is Gloo, which works on the CPU.
-# The first line of the output says which you got. Your code is the same for both, as long as you
-# make your tensors on `device`.
+# On a shared machine, a cell may also use the CPU because the GPUs are busy. The first line of the
+# output says which you got. Your code is the same for both, as long as you make your tensors on
+# `device`.
 #
 # Since all ranks run the same code, they can do different work only by looking at `rank`. Below,
 # each adds up its own quarter of the numbers 0 to 99. The option `-o run` keeps the outcome in a
@@ -262,8 +263,7 @@ dist.recv(theirs, src=peer)
 #
 # The cell asks for `--device cpu` because on GPUs this bug is less dependable. NCCL may hold a
 # *small* message in a buffer of its own and let the sender go on, so the code can pass a small test
-# and hang on a real tensor. If a cell ever hangs on GPUs, press stop, or give it `--timeout 30`,
-# and you get the same kind of report.
+# and hang on a real tensor. When it does hang on GPUs, the cell ends with the same report.
 #
 # ### Calls that do not wait
 #

@@ -1,11 +1,13 @@
 import os
 import pwd
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import stand_in_nccl
 from stand_in_gpus import StandInGpus
 
 from labsupport.course import doctor as module
@@ -104,3 +106,25 @@ def test_a_mistake_in_the_settings_fails(gpus, capsys):
     gpus.configure("max_gpus = four")
     assert doctor() == 1
     assert "labsupport.toml cannot be used" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("broken", ["peer-to-peer", "everything"])
+def test_nccl_is_tried_again_without_peer_to_peer_transfers(gpus, broken):
+    program = f"""
+import os, time
+from labsupport.course import doctor
+add_up = doctor.sum_of_ranks
+
+def hangs_on_a_broken_link():
+    if {broken == "everything"} or os.environ.get("NCCL_P2P_DISABLE") != "1":
+        time.sleep(600)
+    return add_up()
+
+doctor.sum_of_ranks, doctor.TRIAL_SECONDS = hangs_on_a_broken_link, 3
+print(doctor.all_reduce("cuda", 2))
+assert "NCCL_P2P_DISABLE" not in os.environ"""
+    environ = os.environ | stand_in_nccl.environ()
+    report = subprocess.check_output([sys.executable, "-c", program], env=environ, text=True)
+    assert report.startswith("FAIL")
+    assert ("NCCL_P2P_DISABLE=1" in report) == (broken == "peer-to-peer")
+    assert ("Timed out" in report) == (broken == "everything")

@@ -92,3 +92,13 @@ def test_a_machines_own_configuration_builds_on_the_courses(tmp_path, monkeypatc
     assert config.JupyterHub.authenticator_class == "pam"
     assert config.JupyterHub.bind_url == "https://:443"
     assert {"JUPYTER_CONFIG_PATH", "CUDA_VISIBLE_DEVICES"} <= config.Spawner.environment.keys()
+
+
+def test_students_get_the_hubs_nccl_and_hugging_face_settings_but_not_its_token(monkeypatch):
+    passed = {"NCCL_P2P_DISABLE": "1", "HF_HUB_CACHE": "/srv/models", "HF_HUB_OFFLINE": "1"}
+    kept = {"HF_TOKEN": "secret", "HF_TOKEN_PATH": "/root/token", "SOMETHING_ELSE": "1"}
+    for name, value in (passed | kept | {"PATH": os.environ["PATH"]}).items():
+        monkeypatch.setenv(name, value)
+    config = PyFileConfigLoader("jupyterhub_config.py", str(DEPLOY)).load_config()
+    environment = config.Spawner.environment
+    assert {name: environment[name] for name in passed | kept if name in environment} == passed

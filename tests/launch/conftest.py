@@ -124,6 +124,12 @@ def kernel(tmp_path_factory):
         yield shared
 
 
+@pytest.fixture(scope="session")
+def kernel_class():
+    """For a fixture that keeps a kernel of its own across tests."""
+    return Kernel
+
+
 @pytest.fixture
 def new_kernel(tmp_path):
     """Starts kernels of a test's own."""

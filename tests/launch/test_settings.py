@@ -49,6 +49,7 @@ def test_a_file_that_was_named_must_exist(file):
         (b"max_minutes = nan", "max_minutes must be a number above zero"),
         (b"\nmax_minutes = 2,5", "line 2"),
         (b"max_gpus: 4", "lines such as max_gpus = 4"),
+        (b'cpu_when_busy = "yes"', "cpu_when_busy must be true or false"),
         (b'lease_folder = "leases"', "lease_folder must be a full path"),
         (b"version = 2\nnew_setting = 1", "version must be 1"),
         (TEXT.encode("utf-16"), "not saved as UTF-8"),

@@ -62,3 +62,18 @@ def test_on_cuda_grouped_heads_in_float32_store_no_scores():
     out = fused_attention(q, k, v, causal=True)
     assert torch.cuda.memory_allocated() - before < 4 * 4096**2  # one head's scores
     assert_same(out.cpu(), fused_attention(q.cpu(), k.cpu(), v.cpu(), causal=True), 1e-4)
+
+
+@pytest.mark.parametrize(("capability", "heads"), [((7, 0), 4), ((7, 5), 4), ((8, 0), 2)])
+def test_grouped_heads_are_repeated_for_a_gpu_without_flash_attention(
+    monkeypatch, capability, heads
+):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda q, k, *_, **__: k.shape[1]
+    )
+    q, k, v = (torch.ones(1, a, 8, 16, dtype=torch.half).as_subclass(OnGpu) for a in (4, 2, 2))
+    assert fused_attention(q, k, v, causal=True) == heads
