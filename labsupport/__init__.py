@@ -6,10 +6,15 @@ Exports are lazy, so a command that needs no torch never imports it.
 from importlib import import_module
 from typing import Any
 
+from labsupport import cpu_guard
+
+cpu_guard.install()
+
 _EXPORTS = {
     "CheckFailed": "labsupport.checks",
     "check": "labsupport.checks",
     "exercise": "labsupport.checks",
+    "experiment": "labsupport.experiments",
     "reveal": "labsupport.checks",
     "solution": "labsupport.checks",
     "time_it": "labsupport.trace.stopwatch",
@@ -17,7 +22,16 @@ _EXPORTS = {
     "load_ipython_extension": "labsupport.launch.magic",
 }
 
-__all__ = ["CheckFailed", "check", "exercise", "reveal", "solution", "time_it", "torchrun"]
+__all__ = [
+    "CheckFailed",
+    "check",
+    "exercise",
+    "experiment",
+    "reveal",
+    "solution",
+    "time_it",
+    "torchrun",
+]
 
 
 def __getattr__(name: str) -> Any:

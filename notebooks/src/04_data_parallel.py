@@ -32,10 +32,10 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import clip_grad_norm_
 from torch.profiler import record_function
 
-from labsupport import check, exercise, plots, reveal, solution, time_it, torchrun
+from labsupport import check, exercise, experiment, plots, reveal, solution, torchrun
 from labsupport.model import IGNORE, Text, Transformer, read_text, summed_loss
 from labsupport.parallel.gradients import fill_buckets
-from labsupport.specs import TINY, Cluster, Link, lab_size
+from labsupport.specs import TINY, Cluster, Link
 
 # %% [markdown]
 # ## 1. Split the batch
@@ -230,8 +230,8 @@ print(*finished[:5], "...", *finished[-3:], sep="\n")
 #
 # Whatever you queue between the call and its `wait()` runs beside the transfer, so it must leave
 # `x` alone. And a stopwatch that does not synchronise times the queueing and not the work, which is
-# why we use `time_it`. On a CPU, a background thread plays the second stream, and `wait()` does
-# stop Python. The same code is right on both.
+# why the course's timers synchronise. On a CPU, a background thread plays the second stream, and
+# `wait()` does stop Python. The same code is right on both.
 #
 # ### Buckets
 #
@@ -730,43 +730,45 @@ for name in ["BucketedDDP", "PyTorch", "PyTorch, no_sync round backward only"]:
     print(f"{name}: {times:.2f} × 2Ψ")
 
 # %% [markdown]
-# The gradients agree to ten decimal places. Now time them, on a model and a batch that `lab_size`
-# chooses to suit your device. The first bar leaves the communication out, which trains wrongly but
-# shows the least that a step could take.
+# The gradients agree to ten decimal places. Now compare the speed.
+#
+# `experiment` takes one function for each method. Every rank calls that function with a
+# **workload**: a model size, a batch size and a dtype that suit your device. The function returns
+# one training step. If each rank has a GPU, `experiment` measures that step and draws it next to
+# the projection. On a CPU it draws only the projection, because the cores that compute also do the
+# sending, so there is no overlap to measure.
+
 
 # %%
-# %%torchrun --record off -o timing
-from torch.nn.parallel import DistributedDataParallel
+def set_up(method, workload):
+    """Build a model on this rank, and return a function that runs one step with `method`."""
+    model = workload.build_model()
+    sequences = workload.micro_batch * dist.get_world_size()
+    share = my_share(0, sequences, workload.seq_len, workload.device)
+    bucket_bytes = sum(p.nbytes for p in model.parameters()) // 6  # about six buckets
 
-size = lab_size(device)
-share = my_share(0, size.micro_batch * world_size, size.seq_len, device)
-megabytes = 25 if device.type == "cuda" else 0.5
-plain, ours, theirs = (Transformer(size.model).to(device) for _ in range(3))
-ours = BucketedDDP(ours, bucket_bytes=int(megabytes * 2**20))
-theirs = DistributedDataParallel(theirs, bucket_cap_mb=megabytes)
-steps = {
-    "no communication": partial(one_step, plain, lambda: None, *share),
-    "average_gradients": partial(one_step, plain, partial(average_gradients, plain), *share),
-    "BucketedDDP": partial(one_step, ours, ours.finish, *share),
-    "PyTorch's DDP": partial(one_step, theirs, lambda: None, *share),
-}
-{name: time_it(step, device, repeat=3) for name, step in steps.items()}
+    if method == "average_gradients":
+        return partial(one_step, model, partial(average_gradients, model), *share)
+    if method == "BucketedDDP":
+        model = BucketedDDP(model, bucket_bytes=bucket_bytes)
+        return partial(one_step, model, model.finish, *share)
+    if method == "PyTorch's DDP":
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_bytes / 2**20)
+    return partial(one_step, model, lambda: None, *share)
 
-# %%
-seconds = timing.values[0]
-plots.bars(
-    list(seconds),
-    seconds.values(),
-    unit="seconds",
-    horizontal=True,
-    title=f"Forward and backward, measured on {len(timing.values)} {timing.device.upper()} ranks",
-)
+
+methods = ["no communication", "average_gradients", "BucketedDDP", "PyTorch's DDP"]
+timing = experiment({method: partial(set_up, method) for method in methods})
+timing.show("average_gradients", "BucketedDDP", ranks=[0])
 
 # %% [markdown]
-# On a CPU the cores that compute also do the sending, so buckets can save calls but there is little
-# to gain from overlap, and the bars vary from run to run. On GPUs, look at how much of the gap
-# between the first two bars your class closes. Expect a little to remain, because NCCL's kernels
-# take some of the GPU too, which the projection leaves out.
+# The first row of the table leaves out communication. That trains the model incorrectly, but it
+# gives the shortest time that a step could take. The second row adds all the communication after
+# the backward pass. How much of the gap between these two rows does your `BucketedDDP` close? The
+# idle columns give the share of the step in which a rank computes nothing.
+#
+# On GPUs, expect the measured times to be longer than the projected ones. The projection assumes
+# that a GPU computes at its peak rate, and it ignores that NCCL's kernels use part of the GPU too.
 #
 # ## 7. Train a language model
 #

@@ -32,13 +32,13 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import clip_grad_norm_
 from torch.profiler import record_function
 
-from labsupport import check, exercise, plots, reveal, solution, time_it
+from labsupport import check, exercise, experiment, plots, reveal, solution
 from labsupport.model import Text, Transformer, summed_loss
 from labsupport.parallel.basics.pipeline import pipeline_groups
 from labsupport.parallel.stages import cut_stage
 from labsupport.schedules import Action, B, Costs, F, ScheduleError
 from labsupport.schedules import split_layers, time_schedule, validate
-from labsupport.specs import TINY, Cluster, Layout, Link, lab_size
+from labsupport.specs import TINY, Cluster, Layout, Link
 from labsupport.train import Trainer
 
 # %% [markdown]
@@ -571,33 +571,36 @@ plots.bars(
 # The idle time shrinks at first, while the same FLOPs take longer and longer. The best $m$ lies
 # between, at a place that depends on the hardware, so in the end you have to time it.
 #
-# The next cell does that on this machine. With a GPU for each rank, expect the layer-wise schedule
-# to be the slowest by far, and GPipe and 1F1B to be close. On a CPU with fewer cores than ranks,
-# much of that difference disappears, and the price of small micro-batches remains.
+# The next cell runs your three schedules on one batch, with `experiment`, as in lab 04. If each
+# rank has a GPU, it measures the step time, the idle time and the memory, and draws them next to
+# the projection. On a CPU it draws only the projection.
+
 
 # %%
-# %%torchrun -o timing
-size = lab_size(device)
-stage = keep_stage(Transformer(size.model), rank, world_size).to(device)
-batch = text.batch(0, 32 if device.type == "cuda" else 8, size.seq_len)
-dist.barrier()
-trials = {
-    "layer-wise, m = 8": layerwise_schedule(world_size, 8),
-    "GPipe, m = 8": gpipe_schedule(world_size, 8),
-    "1F1B, m = 8": one_f_one_b_schedule(world_size, 8),
-    "1F1B, m = 2": one_f_one_b_schedule(world_size, 2),
-}
-{
-    name: time_it(partial(pipeline_step, stage, schedule[rank], *batch), device, repeat=3)
-    for name, schedule in trials.items()
-}
+def set_up(generator, m, workload):
+    """Build this rank's stage, and return a function that runs one step in `m` micro-batches."""
+    rank, p = dist.get_rank(), dist.get_world_size()
+    stage = keep_stage(workload.build_model(), rank, p)
+    batch = text.batch(0, 8 * workload.micro_batch, workload.seq_len)
+    return partial(pipeline_step, stage, generator(p, m)[rank], *batch)
 
-# %%
-seconds = timing.values[0]
-title = f"One batch, measured on {len(timing.values)} {timing.device.upper()} ranks"
-plots.bars(list(seconds), seconds.values(), unit="seconds", horizontal=True, title=title)
+
+timing = experiment(
+    {
+        "layer-wise, m = 8": partial(set_up, layerwise_schedule, 8),
+        "GPipe, m = 8": partial(set_up, gpipe_schedule, 8),
+        "1F1B, m = 8": partial(set_up, one_f_one_b_schedule, 8),
+        "1F1B, m = 2": partial(set_up, one_f_one_b_schedule, 2),
+    }
+)
+timing.show("1F1B, m = 8", "1F1B, m = 2")
 
 # %% [markdown]
+# Compare the idle columns with the bubble formula, $(p-1)/(m+p-1)$. With $p = 4$ ranks it gives 27%
+# for $m = 8$, and 60% for $m = 2$. The table's figures are higher, because they also include the
+# time that messages take. The layer-wise schedule is the slowest: only one rank works at a time.
+# GPipe and 1F1B take about the same time, but 1F1B needs much less memory.
+#
 # **Explore.** The menus hold your own schedules, whose names end in `()`, and the course's, some of
 # which belong to the next lab. So does the slider for W: until then, a backward pass takes the time
 # of B and W together. "Extra work" makes one stage larger, by that many times a rank's share.

@@ -1,0 +1,7 @@
+"""A lab's experiment: measured on GPUs, and projected everywhere. See docs/measuring.md."""
+
+from labsupport.experiments.results import Experiment, Outcome
+from labsupport.experiments.running import experiment
+from labsupport.experiments.workload import Workload
+
+__all__ = ["Experiment", "Outcome", "Workload", "experiment"]

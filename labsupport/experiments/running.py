@@ -1,0 +1,150 @@
+"""Runs an experiment's variants: first on the CPU, and then on GPUs if there are any."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.profiler import record_function
+
+from labsupport.experiments.results import Experiment, Outcome
+from labsupport.experiments.workload import Workload, workload_for
+from labsupport.launch import LaunchError, current_device, torchrun
+from labsupport.launch.options import Options
+from labsupport.launch.run import notebook_defaults, place
+from labsupport.launch.settings import load_settings
+from labsupport.trace import Trace, recording
+from labsupport.trace.stopwatch import time_it
+
+Step = Callable[[], object]
+Setup = Callable[[Workload], Step]
+
+# The first step connects ranks and fills caches. In the second, PyTorch's DDP rebuilds its buckets.
+WARM_UP_STEPS = 2
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    allocator_peak: int | None
+
+
+def experiment(
+    variants: Mapping[str, Setup], ranks: int | None = None, *, device: str | None = None
+) -> Experiment:
+    """Compare ways to run one step. Call `show()` on the result to draw the comparison.
+
+    With a GPU per rank, each variant is timed without the recorder and then recorded, on a model
+    sized for those GPUs. Otherwise it runs on the CPU, and is only projected.
+
+    Args:
+        variants: For each name, a function that every rank calls with a `Workload`. It builds what
+            it needs, and returns a function that runs one step. That step is run many times.
+        ranks: The number of ranks. The default is that of `%%torchrun`.
+        device: "auto", "cpu" or "cuda". The default is that of the notebook's `%%torchrun` cells.
+    """
+    if not (isinstance(variants, Mapping) and variants and all(map(callable, variants.values()))):
+        raise LaunchError(
+            "experiment needs a dictionary with a function for each name, "
+            'as in {"bucketed": set_up}.'
+        )
+    setups = {str(name): setup for name, setup in variants.items()}
+    defaults = notebook_defaults()
+    options = Options(ranks, device or defaults.device, share_gpu=defaults.share_gpu)
+    where = place(options, load_settings())
+    launch = partial(
+        torchrun, nproc_per_node=where.world_size, timeout=defaults.timeout, quiet=True
+    )
+
+    # On a GPU machine too: a hang or an error is then reported before any GPU has been leased.
+    run = launch(partial(_record_all, setups), device="cpu", record="full")
+    workload = run.values[0]
+    outcomes = {name: Outcome.of(run.trace.within(_span(name)), workload) for name in setups}
+    if where.device == "cpu":
+        return Experiment(outcomes, workload, str(where))
+
+    with tempfile.TemporaryDirectory(prefix="labsupport-") as folder:
+        measure = partial(_measure_all, setups, Path(folder))
+        run = launch(measure, device="cuda", share_gpu=options.share_gpu, record="off")
+        workload = run.values[0][0]
+        for index, name in enumerate(setups):
+            full, light = (
+                Trace.load(Path(folder, f"{index}-{level}")).within(_span(name))
+                for level in ("full", "comm")
+            )
+            by_rank = [measurements[index] for _, measurements in run.values]
+            peaks = [m.allocator_peak for m in by_rank if m.allocator_peak is not None]
+            outcomes[name] = Outcome.of(
+                full, workload, light.timeline(), by_rank[0].seconds, max(peaks, default=None)
+            )
+    return Experiment(outcomes, workload, str(where))
+
+
+def _span(name: str) -> str:
+    return f"experiment: {name}"
+
+
+def _warmed_up(name: str, setup: Setup, workload: Workload) -> Step:
+    dist.barrier()  # NCCL needs every rank in a group's first call.
+    step = setup(workload)
+    if not callable(step):
+        raise TypeError(
+            f"The function for {name!r} must return a function that runs one step, "
+            f"not {type(step).__name__}."
+        )
+    for _ in range(WARM_UP_STEPS):
+        step()
+    return step
+
+
+def _marked_step(name: str, step: Step) -> None:
+    dist.barrier()  # The ranks start together.
+    with record_function(_span(name)):
+        step()
+
+
+def _release_models() -> None:
+    """Free a finished variant, so that the next one's memory does not include it.
+
+    A gradient hook that refers to its model makes a cycle which Python's collector cannot break.
+    """
+    for item in gc.get_objects():
+        if type(item) is torch.nn.Parameter and item._post_accumulate_grad_hooks:
+            item._post_accumulate_grad_hooks.clear()
+    gc.collect()
+
+
+def _record_all(setups: dict[str, Setup]) -> Workload:
+    workload = workload_for(current_device())
+    for name, setup in setups.items():
+        _marked_step(name, _warmed_up(name, setup, workload))
+        _release_models()
+    return workload
+
+
+def _measure_all(setups: dict[str, Setup], folder: Path) -> tuple[Workload, list[Measurement]]:
+    workload, measurements = workload_for(current_device()), []
+    for index, (name, setup) in enumerate(setups.items()):
+        measurements.append(_measure(name, setup, workload, folder / str(index)))
+        _release_models()
+    return workload, measurements
+
+
+def _measure(name: str, setup: Setup, workload: Workload, prefix: Path) -> Measurement:
+    """Counting FLOPs and bytes slows Python down, so each kind of figure gets steps of its own."""
+    rank, device = dist.get_rank(), workload.device
+    with recording(f"{prefix}-full", rank, "full", device):
+        step = _warmed_up(name, setup, workload)
+        _marked_step(name, step)
+    with recording(f"{prefix}-comm", rank, "comm", device):
+        _marked_step(name, step)
+    on_cuda = device.type == "cuda"
+    if on_cuda:
+        torch.cuda.reset_peak_memory_stats(device)
+    seconds = time_it(step, device)
+    return Measurement(seconds, torch.cuda.max_memory_allocated(device) if on_cuda else None)

@@ -1,0 +1,127 @@
+"""The model, batch and precision of an experiment, chosen to suit the device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from labsupport.cost.parameters import count_parameters
+from labsupport.model import Transformer
+from labsupport.specs import TINY, Cluster, ModelConfig
+from labsupport.specs.presets import SMALL
+
+WIDTHS = (512, 1024, 1536, 2048, 3072, 4096, 6144)
+MICRO_BATCH, SEQ_LEN, HEAD_DIM = 2, 1024, 128
+# Python takes about 11 ms to launch a forward and backward pass of eight layers. The GPU's work,
+# even at its peak rate, must take longer, or the experiment would time Python.
+MIN_PASS_SECONDS = 0.016
+# Upper bounds on what a step holds: weights, gradients and two flat copies of them in 16 bits,
+# and the activations of GPipe's eight micro-batches on one of two ranks.
+BYTES_PER_PARAMETER, ACTIVATION_BYTES, LAYERS_IN_FLIGHT = 8, 48, 32
+MEMORY_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What each variant of an experiment is given. It is the same on every rank."""
+
+    config: ModelConfig
+    micro_batch: int
+    """Sequences per forward pass."""
+    seq_len: int
+    dtype: torch.dtype
+    device: torch.device
+    cluster: Cluster
+    """The hardware that the projection assumes."""
+
+    def build_model(self) -> Transformer:
+        """A model on the device, in `dtype`, with the same random weights on every rank."""
+        with torch.device("meta"):
+            shapes = {name: p.shape for name, p in Transformer(self.config).named_parameters()}
+        # Drawn on the device: a CPU needs many seconds for a billion weights.
+        generator = torch.Generator(self.device).manual_seed(0)
+
+        def weight(shape: torch.Size) -> torch.Tensor:
+            empty = torch.empty(shape, dtype=self.dtype, device=self.device)
+            return (
+                empty.fill_(1) if len(shape) == 1 else empty.normal_(0, 0.02, generator=generator)
+            )
+
+        return Transformer.from_weights(self.config, {n: weight(s) for n, s in shapes.items()})
+
+    def __str__(self) -> str:
+        return (
+            f"{self.config.layers} layers, hidden size {self.config.width:,}, "
+            f"{self.micro_batch * self.seq_len:,} tokens per micro-batch, "
+            f"{str(self.dtype).removeprefix('torch.')}"
+        )
+
+
+def workload_for(device: torch.device) -> Workload:
+    """Every rank must call this. With unequal GPUs, the smallest decides."""
+    if device.type != "cuda":
+        return Workload(TINY, 4, 64, torch.float32, device, Cluster.preset("teaching"))
+    card = torch.cuda.get_device_properties(device)
+    ranks_per_gpu = math.ceil(dist.get_world_size() / torch.cuda.device_count())
+    cards: list = [None] * dist.get_world_size()
+    dist.all_gather_object(cards, (card.total_memory, (card.major, card.minor), card.name))
+    memory, _, name = min(cards)
+    capability = min(capability for _, capability, _ in cards)
+    return gpu_workload(name, memory, capability, ranks_per_gpu, device)
+
+
+def gpu_workload(
+    name: str, memory: int, capability: tuple[int, int], ranks_per_gpu: int, device: torch.device
+) -> Workload:
+    """The narrowest model that keeps this GPU busy, or else the widest that fits."""
+    cluster = nearest_cluster(name, memory, capability)
+    dtype = torch.bfloat16 if capability >= (8, 0) else torch.float16
+    if capability < (7, 0):  # It has no tensor cores.
+        dtype = torch.float32
+    tokens = MICRO_BATCH * SEQ_LEN
+
+    def fits(config: ModelConfig) -> bool:
+        activations = ACTIVATION_BYTES * LAYERS_IN_FLIGHT * tokens * config.width
+        in_16_bits = BYTES_PER_PARAMETER * count_parameters(config) + activations
+        return in_16_bits * dtype.itemsize / 2 <= MEMORY_SHARE * memory / ranks_per_gpu
+
+    def keeps_busy(config: ModelConfig) -> bool:
+        return cluster.gpu.seconds(6 * count_parameters(config) * tokens) >= MIN_PASS_SECONDS
+
+    smallest, *others = map(_config, WIDTHS)
+    fitting = [smallest, *filter(fits, others)]
+    config = next(filter(keeps_busy, fitting), fitting[-1])
+    return Workload(config, MICRO_BATCH, SEQ_LEN, dtype, device, cluster)
+
+
+def nearest_cluster(name: str, memory: int, capability: tuple[int, int]) -> Cluster:
+    """The preset whose GPU is of the same generation, and closest in memory."""
+    match capability:
+        case (7, 0):
+            presets = ["v100"]
+        case (8, 0):
+            presets = ["a100-40gb", "a100-80gb"]
+        case (9, _):
+            presets = ["h100", "h200"]
+        case (10, _):
+            presets = ["b200"]
+        case _ if capability < (8, 0):
+            presets = ["t4"]
+        case _:
+            presets = ["l4" if "L4" in name.split() else "rtx4090"]
+    return min(map(Cluster.preset, presets), key=lambda c: abs(c.gpu.memory_bytes - memory))
+
+
+def _config(width: int) -> ModelConfig:
+    heads = width // HEAD_DIM
+    return replace(
+        SMALL,
+        width=width,
+        heads=heads,
+        kv_heads=heads // 2,
+        head_dim=HEAD_DIM,
+        mlp_width=width * 11 // 4,
+    )
