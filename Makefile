@@ -1,5 +1,6 @@
 PYTHON ?= python3
 LABS ?= my-labs
+TORCH ?= 2.14.1
 SOURCES ?= $(wildcard notebooks/src/*.py)
 # The release whose notebooks students hold.
 RELEASE := fe21e39
@@ -12,7 +13,7 @@ NBVAL := $(BIN)/pytest -q --nbval-lax --nbval-current-env --nbval-cell-timeout 3
 # Under grading, a check that was "not attempted" fails.
 GRADED := NBGRADER_EXECUTION=validate
 
-.PHONY: lab demo hub site test test-full test-e2e test-gpu lint solved released notebooks bench
+.PHONY: lab demo hub site test test-full test-e2e test-gpu test-torch lint solved released notebooks bench
 
 lab: .venv/.course  ## copy the labs to $(LABS) and open JupyterLab there
 	$(BIN)/labsupport init "$(LABS)"
@@ -33,19 +34,25 @@ test: lint solved  ## what CI runs
 	$(GRADED) $(NBVAL) build/solved
 	$(NBVAL) notebooks/00_*.ipynb notebooks/01_*.ipynb
 
-test-full: lint solved released  ## with the slow tests, and every notebook as shipped and as released
+test-full: lint solved released  ## with the slow tests; every lab as shipped, as released, and on the stand-in for NCCL
 	$(BIN)/pytest -q -m "not gpu and not e2e"
 	$(GRADED) $(NBVAL) build/solved
 	$(NBVAL) notebooks/*.ipynb
 	$(GRADED) $(NBVAL) build/released/solved
+	$(BIN)/python tests/stand_in_nccl.py $(BIN)/labsupport selftest --device cuda
 
 test-e2e: .venv/.dev  ## two students on a real hub, in Chromium
 	$(BIN)/pytest -q -m e2e tests/e2e
 
-test-gpu: solved  ## the tests and every notebook on CUDA; ranks share GPUs if there are too few
-	$(BIN)/python scripts/gpu_profile.py build/ipython
+test-gpu: .venv/.dev  ## the tests and the solved labs on CUDA; ranks share GPUs if there are too few
 	$(BIN)/pytest -q -m "not full and not e2e" --device cuda
-	IPYTHONDIR="$(CURDIR)/build/ipython" $(GRADED) $(NBVAL) build/solved
+	$(BIN)/labsupport selftest --device cuda --share-gpu
+
+test-torch:  ## the tests and the solved labs with PyPI's CUDA build of torch $(TORCH); needs no GPU
+	$(PYTHON) -m venv build/torch-$(TORCH)
+	build/torch-$(TORCH)/bin/pip install --quiet torch==$(TORCH) --editable ".[dev]"
+	PATH="$(CURDIR)/build/torch-$(TORCH)/bin:$$PATH" pytest -q
+	build/torch-$(TORCH)/bin/labsupport selftest
 
 lint: .venv/.dev
 	$(BIN)/ruff check

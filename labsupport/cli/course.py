@@ -18,7 +18,29 @@ def add_commands(commands: Commands) -> None:
         commands,
         "doctor",
         _doctor,
-        "Test whether this machine can run the labs, and say what to mend.",
+        "Test whether this machine can run the labs, and say what to fix.",
+    )
+
+    selftest = add_command(
+        commands, "selftest", _selftest, "Run the solved labs on this machine, and report on each."
+    )
+    selftest.add_argument("labs", nargs="*", metavar="LAB", help=_LABS)
+    selftest.add_argument(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto uses GPUs if there are any; cuda fails if there are none (default: auto)",
+    )
+    selftest.add_argument(
+        "--share-gpu", action="store_true", help="experimental: let ranks share too few GPUs"
+    )
+    selftest.add_argument("--report", type=Path, metavar="FILE", help="write a JSON line per cell")
+    selftest.add_argument(
+        "--cell-timeout",
+        type=number(float, above=0),
+        default=300,
+        metavar="SECONDS",
+        help="the time limit per cell (default: 300)",
     )
 
     progress = add_command(
@@ -99,6 +121,18 @@ def _doctor(args: argparse.Namespace) -> int:
     from labsupport.course.doctor import doctor
 
     return doctor()
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    from labsupport.course.selftest.running import selftest
+
+    return selftest(
+        args.labs,
+        device=args.device,
+        share_gpu=args.share_gpu,
+        report=args.report and args.report.expanduser(),
+        cell_seconds=args.cell_timeout,
+    )
 
 
 def _progress(args: argparse.Namespace) -> int:

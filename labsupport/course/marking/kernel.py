@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,20 +19,26 @@ from labsupport.launch import LabError
 
 REFEREE = "labsupport.course.marking.referee"
 MAX_OUTPUT = 4000  # characters kept of what a cell prints, and of its error
+_HEAD = 200  # of those, from the start: the first line says where ranks ran
 _START_SECONDS = 600
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Reply(NamedTuple):
-    status: Literal["ok", "error", "timeout", "died"]
+    status: Literal["ok", "error", "interrupted", "timeout", "died"]
     text: str = ""
     """What it printed if all went well, and otherwise the error."""
+    error_name: str | None = None
+    printed: str = ""
+    """The start and the end of what it printed, however it ended."""
 
 
 class Kernel:
-    """This interpreter, with the checks imported, in an empty folder of its own."""
+    """This interpreter, in an empty folder of its own. By default it has the checks imported."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, setup: str = f"import {REFEREE}", environ: Mapping[str, str] | None = None
+    ) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="mark-", ignore_cleanup_errors=True)
         home = Path(self.folder.name)
         (home / "work").mkdir()
@@ -43,6 +50,7 @@ class Kernel:
         )
         # A submission's own `torch.py`, and the grader's IPython profile, must play no part.
         variables = {"NBGRADER_EXECUTION": "autograde", "IPYTHONDIR": home, "TMPDIR": home}
+        variables.update(environ or {})
         self.manager.start_kernel(
             cwd=str(home / "work"),
             env=os.environ | {name: str(value) for name, value in variables.items()},
@@ -52,45 +60,53 @@ class Kernel:
         )
         self.client = self.manager.blocking_client()
         try:
-            self._prepare()
+            self._prepare(setup)
         except BaseException:
             self.close()
             raise
 
-    def _prepare(self) -> None:
+    def _prepare(self, setup: str) -> None:
         self.client.start_channels(hb=False)
         try:
             self.client.wait_for_ready(_START_SECONDS)
-            reply = self.run(f"import {REFEREE}", time.monotonic() + _START_SECONDS)
+            reply = self.run(setup, time.monotonic() + _START_SECONDS)
         except RuntimeError as error:
             reply = Reply("died", str(error))
         if reply.status != "ok":
             raise LabError(
-                f"The kernel that runs the checks did not start. {reply.text}\n"
+                f"The kernel did not start. {reply.text}\n"
                 "  This is the machine's fault and not an answer's: run `labsupport doctor`."
             )
 
-    def run(self, code: str, deadline: float) -> Reply:
-        """After a "timeout" or "died", the kernel is good for nothing but `close`."""
+    def run(self, code: str, deadline: float, grace: float = 0) -> Reply:
+        """After a "timeout" or "died", the kernel is good for nothing but `close`.
+
+        With `grace`, code that reaches the deadline is interrupted. If it then ends within that
+        many seconds, it counts as "interrupted", and the kernel can go on.
+        """
         request = self.client.execute(code, allow_stdin=False, stop_on_error=False)
-        printed, channel = "", self.client.iopub_channel
-        while time.monotonic() < deadline:
+        printed, channel, interrupted = "", self.client.iopub_channel, False
+        while (now := time.monotonic()) < deadline + grace:
+            if now >= deadline and not interrupted:
+                self.manager.interrupt_kernel()
+                interrupted = True
             try:
                 message = channel.get_msg(timeout=0.2)
             except queue.Empty:
                 if self.manager.is_alive():
                     continue
-                return Reply("died")
+                return Reply("died", printed=printed)
             content = message["content"]
             if message["parent_header"].get("msg_id") != request:
                 continue
             if message["msg_type"] == "stream" and content["name"] == "stdout":
-                printed = (printed + content["text"])[-MAX_OUTPUT:]
+                printed = _shortened(printed + content["text"])
             elif content.get("execution_state") == "idle":
                 channel = self.client.shell_channel
             elif message["msg_type"] == "execute_reply":
-                return _reply(content, printed)
-        return Reply("timeout")
+                reply = _reply(content, printed)._replace(printed=printed)
+                return reply._replace(status="interrupted") if interrupted else reply
+        return Reply("timeout", printed=printed)
 
     def close(self) -> None:
         started = []
@@ -111,4 +127,10 @@ def _reply(content: dict, printed: str) -> Reply:
     if content["status"] == "ok":
         return Reply("ok", printed.rstrip())
     error = f"{content.get('ename')}: {content.get('evalue')}".removeprefix("CheckFailed: ")
-    return Reply("error", _COLOUR.sub("", error)[:MAX_OUTPUT])
+    return Reply("error", _COLOUR.sub("", error)[:MAX_OUTPUT], content.get("ename", "Error"))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= MAX_OUTPUT:
+        return text
+    return f"{text[:_HEAD]}…{text[_HEAD + 1 - MAX_OUTPUT :]}"
