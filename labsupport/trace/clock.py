@@ -77,7 +77,7 @@ class Clock:
 
     def drain(self) -> None:
         """Wait for the GPU to reach every stamp."""
-        for _, _, event in self._unresolved:
+        for _, _, event in list(self._unresolved):  # Another thread may resolve some meanwhile.
             event.synchronize()
 
     @property

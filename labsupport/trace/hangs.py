@@ -107,16 +107,39 @@ class _Scene:
         return mismatch or (reports.deadlock(blocked) if blocked else None)
 
     def _hang_on_gpus(self, waits: list[Comm]) -> str | None:
-        """Replay each waiting rank from its wait. Any other rank may still do anything."""
         waiting = {comm.rank: comm for comm in waits}
-        programs = [
-            _up_to(waiting[history.rank], history)
-            if history.rank in waiting
-            else replace(history, steps=[], comms=[])
-            for history in self._histories
-        ]
-        blocked = Replay(programs, self._meetings, self._nccl_mode, connected=True).run()
+        # A send that nobody has waited for may have been buffered, and so hold up nothing. It is
+        # blamed only if no rank is still at work: then nothing else explains the standstill.
+        at_work = any(h.state == "running" and h.rank not in waiting for h in self._histories)
+        blocked = self._replay_from(waiting, buffered_sends=at_work)
         return self._nccl_report(blocked, waits)
+
+    def _replay_from(self, waiting: dict[int, Comm], buffered_sends: bool) -> list[Blocked]:
+        """Who stays blocked, if each rank may do anything once it is past its wait."""
+        programs, later = [], set()
+        for history in self._histories:
+            steps: list[Step] = []
+            if wait := waiting.get(history.rank):
+                posted, passed = _before(wait, history)
+                later |= set(history.comms) - set(posted)
+                passed |= {c for c in posted if buffered_sends and _is_earlier_send(c, wait)}
+                steps = [Step("post", comm) for comm in posted if comm not in passed]
+                steps.append(Step("wait", wait))
+            comms = [s.subject for s in steps[:-1] if isinstance(s.subject, Comm)]
+            programs.append(replace(history, steps=steps, comms=comms))
+        # The host has run ahead and made more calls. They cannot start, so they count as unmade.
+        started = {
+            meeting: Meeting(
+                [call for call in meeting.calls if call not in later],
+                (*meeting.missing, *(call.rank for call in meeting.calls if call in later)),
+            )
+            for meeting in self._meetings.values()
+        }
+        meetings = {comm: started[m] for comm, m in self._meetings.items() if comm not in later}
+        replay = Replay(programs, meetings, self._nccl_mode, connected=True)
+        blocked = replay.run()
+        stuck = any(waiting[item.comm.rank] not in replay.finished for item in blocked)
+        return blocked if stuck else []
 
     def _hang_on_nccl(self) -> str | None:
         blocked = Replay(self._histories, self._meetings, self._nccl_mode).run()
@@ -170,21 +193,23 @@ def _held_up_by(history: History) -> Comm | None:
     return None
 
 
-def _up_to(wait: Comm, history: History) -> History:
-    """The rank's program as far as `wait`, without the calls that it is known to be past.
-
-    A call that the host made later stays in `comms` but is never posted: it cannot start.
-    """
-    posts, passed = [], set()
-    for step in history.steps:
-        if step.action == "wait" and step.subject is wait:
+def _before(wait: Comm, history: History) -> tuple[list[Comm], set[Comm]]:
+    """The calls that the rank made before it waited for `wait`, and those that it is past."""
+    posted, passed = [], set()
+    for action, subject, *_ in history.steps:
+        if action == "wait" and subject is wait:
             break
-        if step.action == "post":
-            posts.append(step)
-        elif step.action == "wait":
-            passed.add(step.subject)
-    comms = [comm for comm in history.comms if comm not in passed]
-    return replace(history, steps=[*posts, Step("wait", wait)], comms=comms)
+        if isinstance(subject, Comm) and action == "post":
+            posted.append(subject)
+        elif isinstance(subject, Comm):
+            passed.add(subject)
+    return posted, passed
+
+
+def _is_earlier_send(comm: Comm, wait: Comm) -> bool:
+    return (
+        comm.op == "send" and comm is not wait and (comm.batch is None or comm.batch != wait.batch)
+    )
 
 
 def _unfinished(history: History) -> list[Comm]:

@@ -174,9 +174,13 @@ class Recorder:
         self._stalls.stop()
 
     def _post(self, comm: Comm, buffers: Buffers | None) -> Posted:
+        # Stamps are taken outside the lock: recording an event blocks if the GPU's queue is full.
+        stamp = self.now()
         with self._writing() as writer:
+            if writer and self._on_gpu:
+                self._stalls.look(writer)  # Now too, since a blocked host may starve the thread.
             key = next(self._keys)
-            comm.posted = self._clock.follow(key, "posted", self.now())
+            comm.posted = self._clock.follow(key, "posted", stamp)
             comm.spans = self._span_names
             if not (self._on_gpu and comm.in_backward):  # That thread stands in for the main one.
                 self._threads_heard.add(threading.get_ident())
@@ -197,8 +201,8 @@ class Recorder:
         for call in calls:
             if call.watched and call.buffers and call.buffers.touched():
                 self._update(call.key, faults=(*call.comm.faults, "touched"))
+        stamp = self.now()
         with self._writing() as writer:
-            stamp = self.now()
             for call in calls:
                 at = self._clock.follow(call.key, "waited", stamp)
                 if writer:
@@ -208,8 +212,8 @@ class Recorder:
             yield
             succeeded = True
         finally:
+            stamp = self.now()
             with self._writing() as writer:
-                stamp = self.now()
                 for call in calls:
                     call.waited = succeeded
                     times = {"resumed": self._clock.follow(call.key, "resumed", stamp)}
@@ -254,11 +258,11 @@ class Recorder:
         return self.waiting(self._futures.get(future, []))
 
     def enter_span(self, block: int, name: str) -> None:
-        library = is_library_call(sys._getframe())
+        library, stamp = is_library_call(sys._getframe()), self.now()
         with self._writing() as writer:
             if writer:
                 key = next(self._keys)
-                at = self._clock.follow(key, "start", self.now())
+                at = self._clock.follow(key, "start", stamp)
                 writer.step("enter", key, at, self._work(), name, library)
                 self._spans[block] = (key, name)
                 self._span_names += (name,)
@@ -267,13 +271,14 @@ class Recorder:
                     self.meter.enter_span(name)
 
     def exit_span(self, block: int) -> None:
+        stamp = self.now()
         with self._writing() as writer:
             if writer and block in self._spans:
                 position = list(self._spans).index(block)  # threads may leave in any order
                 key, _ = self._spans.pop(block)
                 if self.meter:
                     self.meter.exit_span()
-                at = self._clock.follow(key, "end", self.now())
+                at = self._clock.follow(key, "end", stamp)
                 writer.step("exit", key, at, self._work(), position)
                 self._span_names = tuple(name for _, name in self._spans.values())
                 writer.set_spans(self._span_names)

@@ -59,17 +59,20 @@ class StallWatch:
         while not self._stopped.wait(POLL_SECONDS):
             with self._writing() as writer:
                 if writer:
-                    self._look(writer)
+                    self.look(writer)
 
-    def _look(self, writer: Writer) -> None:
-        alone = not self._has_other_threads()
+    def look(self, writer: Writer) -> None:
+        """Record the stall, if there is one. The caller has locked the record."""
+        if self._stopped.is_set():
+            return
         match self._clock.next_stamp():
-            case None if alone and self._launching is not None and not self._marked_launch:
-                writer.update(self._launching, waited=time.monotonic())
-                self._marked_launch = True
+            case None if self._launching is not None:
+                if not (self._marked_launch or self._has_other_threads()):
+                    writer.update(self._launching, waited=time.monotonic())
+                    self._marked_launch = True
             case (key, "resumed"):  # The stream has reached this call's wait, and not passed it.
                 # Another stream or thread could still make the call that a peer needs.
-                stalled = alone and self._clock.has_one_stream
+                stalled = self._clock.has_one_stream and not self._has_other_threads()
                 if stalled != (self._marked_wait == key):
                     writer.update(key, resumed=None if stalled else time.monotonic())
                     self._marked_wait = key if stalled else None

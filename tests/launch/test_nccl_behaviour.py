@@ -142,6 +142,36 @@ dist.all_reduce(x)"""
     assert result.lines[0] == "Warning: Deadlock on NCCL: ranks 0 and 1 wait for each other."
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if rank > 0:\n    dist.recv(x, rank - 1)\nif rank < 3:\n    dist.send(x, rank + 1)",
+        "for pair in [(0, 1), (2, 3), (0, 2), (1, 3)]:\n"
+        "    if rank in pair:\n        dist.all_reduce(x, group=groups[pair])",
+        "stand_in_nccl.buffer_sends()\nsend = rank == 1 and dist.isend(x, 2)\n"
+        "dist.all_reduce(x.clone())\n"
+        "send and send.wait()\nrank == 2 and dist.recv(x, 1)",
+    ],
+    ids=["a pipeline", "a grid", "a buffered send"],
+)
+def test_ranks_that_have_run_ahead_of_a_slow_one_are_left_alone(on_gpus, body):
+    groups = "groups = {pair: dist.new_group(pair) for pair in [(0, 1), (2, 3), (0, 2), (1, 3)]}"
+    setup = f"{groups}\n{AHEAD}\ntime.sleep(3 * (rank == 0))"
+    assert on_gpus.run(cell(4, body, setup)).error is None
+
+
+def test_a_recording_can_end_while_its_stream_is_still_behind(on_gpus, tmp_path):
+    body = f"""
+from labsupport.trace.recorder import Recorder, hooks
+recorder = Recorder(__import__("pathlib").Path({str(tmp_path)!r}), rank, "comm", device)
+with hooks.observing(recorder):
+    for _ in range(4):
+        time.sleep(0.4 * rank)
+        dist.all_reduce(x)
+super(Recorder, recorder).close("finished")  # The stand-in's own would synchronise first."""
+    assert on_gpus.run(cell(2, body, AHEAD, "--record off")).error is None
+
+
 def test_a_stall_on_one_stream_is_no_hang_while_another_stream_can_end_it(on_gpus):
     body = """
 first, second = dist.new_group(), dist.new_group()

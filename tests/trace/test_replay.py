@@ -27,42 +27,83 @@ def write(directory, programs, device="cpu", finished=True):
 
 
 def gets_stuck(programs):
-    """The plainest simulation there is: take away calls that face each other, while any do."""
-    programs = [list(program) for program in programs]
-    while any(programs):
-        heads = [program[0] if program else None for program in programs]
-        ready = [
-            r for r, h in enumerate(heads) if h and h[0] == "send" and heads[h[1]] == ("recv", r)
-        ]
-        ready += [heads[rank][1] for rank in ready]
-        if set(heads) == {("all_reduce", None)}:
-            ready = range(len(programs))
-        if not ready:
-            return True
-        for rank in ready:
-            del programs[rank][0]
-    return False
+    return standstill(programs, {}) != list(map(len, programs))
+
+
+def random_programs(chance, faulty=True):
+    programs = [[] for _ in range(chance.randint(2, 5))]
+    for _ in range(12):
+        src, dst = chance.sample(range(len(programs)), 2)
+        programs[src].append(("send", dst))
+        programs[dst].append(("recv", src))
+        for program in programs if chance.random() < 0.2 else ():
+            program.append(("all_reduce", None))
+    if faulty:
+        victim = max(programs, key=len)
+        moved = victim.pop(place := chance.randrange(len(victim)))
+        if chance.random() < 0.9:
+            victim.insert(place + 1, moved)
+    return programs
 
 
 def test_the_replay_agrees_with_a_plain_simulation_on_random_programs(tmp_path):
     verdicts = []
     for seed in range(200):
-        chance = random.Random(seed)
-        programs = [[] for _ in range(chance.randint(2, 5))]
-        for _ in range(12):
-            src, dst = chance.sample(range(len(programs)), 2)
-            programs[src].append(("send", dst))
-            programs[dst].append(("recv", src))
-            for program in programs if chance.random() < 0.2 else ():
-                program.append(("all_reduce", None))
-        victim = max(programs, key=len)
-        moved = victim.pop(place := chance.randrange(len(victim)))
-        if chance.random() < 0.9:
-            victim.insert(place + 1, moved)
+        programs = random_programs(random.Random(seed))
         write(tmp_path / str(seed), programs)
         verdicts.append(gets_stuck(programs))
         assert bool(Trace.load(tmp_path / str(seed)).violations()) == verdicts[-1], seed
     assert 40 < sum(verdicts) < 160
+
+
+def standstill(programs, slow):
+    """The plainest simulation there is: each rank's position once no two calls face each other.
+
+    A rank in `slow` stops at the position given there.
+    """
+    at = [0] * len(programs)
+    while True:
+        heads = [
+            program[at[r]] if at[r] < slow.get(r, len(program)) else None
+            for r, program in enumerate(programs)
+        ]
+        senders = [r for r, h in enumerate(heads) if h and h[0] == "send"]
+        ready = [r for r in senders if heads[heads[r][1]] == ("recv", r)]
+        ready += [heads[rank][1] for rank in ready]
+        if set(heads) == {("all_reduce", None)}:
+            ready = range(len(programs))
+        if not ready:
+            return at
+        for rank in ready:
+            at[rank] += 1
+
+
+def test_on_gpus_hosts_that_run_ahead_give_a_verdict_only_for_a_real_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(hangs, "QUIET_SECONDS", 0)
+    verdicts = []
+    for seed in range(300):
+        chance = random.Random(seed)
+        programs = random_programs(chance, faulty=seed % 2)
+        slow = {0: chance.randint(0, len(programs[0]))} if seed % 4 < 2 else {}
+        group = tuple(range(len(programs)))
+        for rank, at in enumerate(standstill(programs, slow)):
+            run = {"world_size": len(group), "level": "comm", "device": "cuda", "eager": True}
+            writer = log.Writer(tmp_path / str(seed), rank, start=0.0, **run)
+            end = slow.get(rank, len(programs[rank]))
+            made = chance.randint(min(at + 1, end), end)  # How far its host has got.
+            for key, (op, peer) in enumerate(programs[rank][:made]):
+                comm = Comm(rank, op, group, peer, 8, "float32", Source("", 1, op))
+                writer.number(comm)
+                writer.post(key, comm, Work())
+                writer.step("wait", key, 0.0, Work(), True, False)
+                writer.update(key, resumed=None if key == at else 0.0, done=0.0)
+            if at == len(programs[rank]):
+                writer.step("end", -1, 0.0, Work(), "finished")
+            writer.close()
+        verdicts.append(bool(Watchdog(tmp_path / str(seed)).poll()))
+        if not (slow and gets_stuck(programs)):  # The fault may lie beyond the slow rank's stop.
+            assert verdicts[-1] == gets_stuck(programs), seed
+    assert sum(verdicts) > 30
 
 
 def test_on_gpus_a_stop_is_explained_from_what_was_posted(tmp_path, monkeypatch):
