@@ -152,6 +152,16 @@ def test_every_rank_builds_the_same_model_in_the_workloads_dtype():
     assert first.dtype == torch.bfloat16 and first.std() > 0 and torch.equal(first, second)
 
 
+def test_a_step_that_would_hang_on_nccl_is_refused_by_the_cpu_run():
+    def step():
+        peer = 1 - dist.get_rank()
+        for work in [dist.irecv(torch.empty(4), peer), dist.isend(torch.ones(4), peer)]:
+            work.wait()
+
+    with pytest.raises(RunFailed, match="Deadlock on NCCL: ranks 0 and 1 wait for each other"):
+        experiment({"unbatched": lambda workload: step}, 2, device="cpu")
+
+
 def test_mistakes_are_named(on_cpu):
     with pytest.raises(LaunchError, match="a dictionary with a function for each name"):
         experiment([print])

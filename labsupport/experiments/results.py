@@ -55,6 +55,8 @@ class Experiment:
         figures = [self.timeline(*names, ranks=ranks), *([self.memory()] if self.on_gpus else [])]
         print(f"{self.placement}\nModel: {self.workload}")
         self.table().show()
+        print("Idle: the share of the step without computation, averaged over the ranks.")
+        print("Peak memory: the most that the tensors of any one rank occupy.")
         for figure in figures:
             figure.show()
 
@@ -68,8 +70,8 @@ class Experiment:
                 "measured time": outcome.seconds,
                 "projected idle": _idle_share(outcome.projected),
                 "measured idle": outcome.measured and _idle_share(outcome.measured),
-                "tensor memory": outcome.tensor_peak,
-                "allocator memory": outcome.allocator_peak,
+                "peak memory": outcome.tensor_peak,
+                "allocator's peak memory": outcome.allocator_peak,
             }
             rows.append({column: value for column, value in row.items() if value is not None})
         by_word = {"time": "seconds", "idle": "percent", "memory": "bytes"}

@@ -15,7 +15,7 @@ from torch.profiler import record_function
 
 from labsupport.experiments.results import Experiment, Outcome
 from labsupport.experiments.workload import Workload, workload_for
-from labsupport.launch import LaunchError, current_device, torchrun
+from labsupport.launch import LaunchError, RunFailed, current_device, torchrun
 from labsupport.launch.options import Options
 from labsupport.launch.run import notebook_defaults, place
 from labsupport.launch.settings import load_settings
@@ -61,8 +61,10 @@ def experiment(
         torchrun, nproc_per_node=where.world_size, timeout=defaults.timeout, quiet=True
     )
 
-    # On a GPU machine too: a hang or an error is then reported before any GPU has been leased.
+    # On a GPU machine too: an error or a broken NCCL rule is reported before any GPU is leased.
     run = launch(partial(_record_all, setups), device="cpu", record="full")
+    if violations := run.trace.violations():
+        raise RunFailed(str(violations[0]), run.trace, run.output)
     workload = run.values[0]
     outcomes = {name: Outcome.of(run.trace.within(_span(name)), workload) for name in setups}
     if where.device == "cpu":

@@ -55,7 +55,7 @@ class Workload:
     def __str__(self) -> str:
         return (
             f"{self.config.layers} layers, hidden size {self.config.width:,}, "
-            f"{self.micro_batch * self.seq_len:,} tokens per micro-batch, "
+            f"sequence length {self.seq_len:,}, "
             f"{str(self.dtype).removeprefix('torch.')}"
         )
 

@@ -732,40 +732,44 @@ for name in ["BucketedDDP", "PyTorch", "PyTorch, no_sync round backward only"]:
 # %% [markdown]
 # The gradients agree to ten decimal places. Now compare the speed.
 #
-# `experiment` takes one function for each method. Every rank calls that function with a
-# **workload**: a model size, a batch size and a dtype that suit your device. The function returns
-# one training step. If each rank has a GPU, `experiment` measures that step and draws it next to
-# the projection. On a CPU it draws only the projection, because the cores that compute also do the
-# sending, so there is no overlap to measure.
+# `experiment` takes one setup function per variant that you want to compare. Every rank calls that
+# function with a **workload**: a model size, a micro-batch size and a dtype that suit your device.
+# It must return another function, which runs one step. `show` then prints a table of all the
+# variants, and draws the timelines of the variants and ranks that you name.
+#
+# If each rank has a GPU, you see measurements next to the projection. On a CPU you see only the
+# projection: the same cores compute and communicate, so there is no overlap to measure.
 
 
 # %%
-def set_up(method, workload):
-    """Build a model on this rank, and return a function that runs one step with `method`."""
+def set_up(variant, workload):
+    """Build a model on this rank, and return a function that runs one step with `variant`."""
     model = workload.build_model()
     sequences = workload.micro_batch * dist.get_world_size()
     share = my_share(0, sequences, workload.seq_len, workload.device)
-    bucket_bytes = sum(p.nbytes for p in model.parameters()) // 6  # about six buckets
+    bucket_bytes = sum(p.nbytes for p in model.parameters()) // 6  # a sixth of the model
 
-    if method == "average_gradients":
+    if variant == "average_gradients":
         return partial(one_step, model, partial(average_gradients, model), *share)
-    if method == "BucketedDDP":
+    if variant == "BucketedDDP":
         model = BucketedDDP(model, bucket_bytes=bucket_bytes)
         return partial(one_step, model, model.finish, *share)
-    if method == "PyTorch's DDP":
+    if variant == "PyTorch's DDP":
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_bytes / 2**20)
+    # Nothing to call after backward: PyTorch's DDP waits by itself. A plain model sends nothing.
     return partial(one_step, model, lambda: None, *share)
 
 
-methods = ["no communication", "average_gradients", "BucketedDDP", "PyTorch's DDP"]
-timing = experiment({method: partial(set_up, method) for method in methods})
+variants = ["no communication", "average_gradients", "BucketedDDP", "PyTorch's DDP"]
+timing = experiment({variant: partial(set_up, variant) for variant in variants})
 timing.show("average_gradients", "BucketedDDP", ranks=[0])
 
 # %% [markdown]
 # The first row of the table leaves out communication. That trains the model incorrectly, but it
 # gives the shortest time that a step could take. The second row adds all the communication after
-# the backward pass. How much of the gap between these two rows does your `BucketedDDP` close? The
-# idle columns give the share of the step in which a rank computes nothing.
+# the backward pass. How much of this extra time does your `BucketedDDP` save? PyTorch's DDP needs
+# more memory because, by default, it keeps its buckets between steps, as a second copy of the
+# gradients.
 #
 # On GPUs, expect the measured times to be longer than the projected ones. The projection assumes
 # that a GPU computes at its peak rate, and it ignores that NCCL's kernels use part of the GPU too.

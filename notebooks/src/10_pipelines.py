@@ -568,8 +568,8 @@ plots.bars(
 )
 
 # %% [markdown]
-# The idle time shrinks at first, while the same FLOPs take longer and longer. The best $m$ lies
-# between, at a place that depends on the hardware, so in the end you have to time it.
+# As $m$ grows, the idle time shrinks at first, but the compute time grows. The best $m$ balances
+# these two effects. It depends on the hardware, so in the end you have to measure it.
 #
 # The next cell runs your three schedules on one batch, with `experiment`, as in lab 04. If each
 # rank has a GPU, it measures the step time, the idle time and the memory, and draws them next to
@@ -577,12 +577,12 @@ plots.bars(
 
 
 # %%
-def set_up(generator, m, workload):
+def set_up(make_schedule, m, workload):
     """Build this rank's stage, and return a function that runs one step in `m` micro-batches."""
     rank, p = dist.get_rank(), dist.get_world_size()
     stage = keep_stage(workload.build_model(), rank, p)
     batch = text.batch(0, 8 * workload.micro_batch, workload.seq_len)
-    return partial(pipeline_step, stage, generator(p, m)[rank], *batch)
+    return partial(pipeline_step, stage, make_schedule(p, m)[rank], *batch)
 
 
 timing = experiment(
@@ -596,10 +596,13 @@ timing = experiment(
 timing.show("1F1B, m = 8", "1F1B, m = 2")
 
 # %% [markdown]
-# Compare the idle columns with the bubble formula, $(p-1)/(m+p-1)$. With $p = 4$ ranks it gives 27%
-# for $m = 8$, and 60% for $m = 2$. The table's figures are higher, because they also include the
-# time that messages take. The layer-wise schedule is the slowest: only one rank works at a time.
-# GPipe and 1F1B take about the same time, but 1F1B needs much less memory.
+# The layer-wise schedule is the slowest. Only one of the $p = 4$ ranks works at a time, so the
+# ranks are idle for about 75% of the step. For GPipe and 1F1B, the bubble formula $(p-1)/(m+p-1)$
+# gives 27% for $m = 8$, and 60% for $m = 2$. The table's figures are a little higher, because the
+# last stage also computes the output head, and because messages take time.
+#
+# With $m = 8$, GPipe and 1F1B take about the same time, but 1F1B needs less memory. With $m = 2$,
+# each micro-batch is four times as large and rank 0 holds both, so that saving is lost.
 #
 # **Explore.** The menus hold your own schedules, whose names end in `()`, and the course's, some of
 # which belong to the next lab. So does the slider for W: until then, a backward pass takes the time
