@@ -17,6 +17,8 @@ struct cudaDeviceProp {
     char rest[640];
 };
 
+static int has_context;
+
 static int setting(const char *name) { return atoi(getenv(name)); }
 
 /* The index among all GPUs of the n-th visible one, or -1. A name ends in its GPU's index. */
@@ -39,6 +41,7 @@ static cudaError_t start_driver(void) {
 static cudaError_t open_context(const char *function) {
     cudaError_t error = start_driver();
     if (error == cudaSuccess) {
+        has_context = 1;
         FILE *log = fopen(getenv("STAND_IN_CONTEXTS"), "a");
         fprintf(log, "%d %s\n", getpid(), function);
         fclose(log);
@@ -96,9 +99,13 @@ OPENS(cudaLaunchKernel, (const void *function), )
 /* What torch asks of the driver and of NVML, which count GPUs whatever their state. */
 
 int cuInit(unsigned flags) { return 0; }
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = *active = 0; }
 int nvmlInit(void) { return 0; }
 int nvmlInit_v2(void) { return 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0, *active = has_context;
+    return 0;
+}
 
 int nvmlDeviceGetCount_v2(int *count) {
     *count = strlen(getenv("STAND_IN_MAJORS"));

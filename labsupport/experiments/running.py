@@ -55,6 +55,7 @@ def experiment(
         )
     setups = {str(name): setup for name, setup in variants.items()}
     defaults = notebook_defaults()
+    ranks = defaults.nproc_per_node if ranks is None else ranks
     options = Options(ranks, device or defaults.device, share_gpu=defaults.share_gpu)
     where = place(options, load_settings())
     launch = partial(

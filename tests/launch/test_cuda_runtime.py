@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from jupyter_client.manager import run_kernel
 from stand_in_cuda import StandInCuda, needs_cuda_build
 
+from labsupport import cpu_guard
 from labsupport.launch.gpus import has_kernels
 
 TRAIN = """
@@ -114,5 +117,10 @@ def test_on_the_hub_a_notebook_that_never_imports_the_course_opens_no_gpu(tmp_pa
     cuda = StandInCuda(tmp_path)
     cuda.environ["IPYTHONDIR"] = str(tmp_path / "ipython")
     cuda.environ["PYTHONSTARTUP"] = str(pytestconfig.rootpath / "deploy" / "kernel_startup.py")
-    done = python(cuda, "-m", "IPython", "-c", f"import torch{TRAIN}print('stepped')")
-    assert "stepped" in done.stdout and cuda.contexts() == []
+    with run_kernel(env=os.environ | cuda.environ) as client:
+        reply = client.execute(f"import torch{TRAIN}", reply=True, timeout=180)
+    assert reply["content"]["status"] == "ok" and cuda.contexts() == []
+
+
+def test_the_guard_finds_the_check_that_it_skips_in_any_build_of_torch():
+    assert hasattr(getattr(torch.optim.AdamW, cpu_guard.CHECK), "__wrapped__")

@@ -207,6 +207,8 @@ PROGRAMS = [
     *(ring_shift_as_a_groups_first_call, ring_over_views_of_one_buffer, even_ranks_send_first),
     *(buckets_of_one_flat_buffer, all_gather_in_place, polling_and_futures, objects),
 ]
+if torch.__version__ < "2.12":  # Its ZB-V sends from a rank to itself, which Gloo cannot do.
+    PROGRAMS.remove(zero_bubble_v)
 
 
 @pytest.fixture(scope="module", params=["comm", "full"])
