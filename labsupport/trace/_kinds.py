@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -208,6 +209,9 @@ class Census:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Listen to what the dispatcher does not show."""
+        # The first operation under a dispatch mode imports this, and in torch 2.11 that import
+        # fails on the replacements below.
+        import_module("torch._dynamo")
 
         def wrap(call: Callable[..., Any], before: Any = None, after: Any = None) -> Any:
             def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -345,6 +347,14 @@ def test_a_model_too_large_to_hold_is_measured_under_fake_tensors():
         layer(torch.empty(1, 2**20)).sum().backward()
     assert meter.memory.end == held(parameters=4 * 2**40, gradients=4 * 2**40)
     assert meter.flops == 4 * 2**40
+
+
+def test_a_meter_works_as_the_first_thing_that_a_process_does():
+    program = (
+        "import torch\nfrom labsupport.trace import Meter\n"
+        "with Meter() as meter:\n    torch.ones(4)\nprint(meter.memory.peak)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "16\n"
 
 
 @pytest.mark.gpu
