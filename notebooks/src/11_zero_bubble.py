@@ -34,6 +34,7 @@ from labsupport import check, exercise, plots, reveal, solution, time_it
 from labsupport.model import Text, Transformer, summed_loss
 from labsupport.model.classic import ClassicBlock
 from labsupport.parallel import assemble
+from labsupport.parallel.compat import skip_messages_to_self
 from labsupport.schedules import Action, B, Costs, F, W
 from labsupport.schedules import named_schedule, search_schedule, time_schedule
 from labsupport.schedules.published import COLUMNS, RUNS
@@ -732,6 +733,7 @@ def library_step(kind, held, device):
 
     count = len(held) * dist.get_world_size()
     stages = [pipelining.PipelineStage(make_stage(i, device), i, count, device) for i in held]
+    skip_messages_to_self(stages)  # works around a limit of torch 2.11 on the CPU
     schedule = getattr(pipelining, kind)(stages, 8, loss_fn=toy_loss, scale_grads=False)
     batch = [inputs.to(device)] if 0 in held else []
     schedule.step(*batch, target=wanted.to(device) if count - 1 in held else None)

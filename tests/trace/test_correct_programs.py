@@ -20,6 +20,7 @@ from torch.profiler import record_function
 
 from labsupport import torchrun
 from labsupport.launch import RunFailed
+from labsupport.parallel.compat import skip_messages_to_self
 from labsupport.trace.hangs import QUIET_SECONDS
 
 RANKS = 4
@@ -108,6 +109,8 @@ def pipeline(rank, name, chunks):
     owned = [rank, 2 * RANKS - 1 - rank] if v_shaped else range(rank, len(model), RANKS)
     group, cpu = dist.new_group(), torch.device("cpu")
     stages = [pipelining.PipelineStage(model[i], i, len(model), cpu, group=group) for i in owned]
+    if v_shaped:
+        skip_messages_to_self(stages)
     schedule = getattr(pipelining, name)(
         stages if chunks > 1 else stages[0],
         8,
@@ -207,8 +210,6 @@ PROGRAMS = [
     *(ring_shift_as_a_groups_first_call, ring_over_views_of_one_buffer, even_ranks_send_first),
     *(buckets_of_one_flat_buffer, all_gather_in_place, polling_and_futures, objects),
 ]
-if torch.__version__ < "2.12":  # Its ZB-V sends from a rank to itself, which Gloo cannot do.
-    PROGRAMS.remove(zero_bubble_v)
 
 
 @pytest.fixture(scope="module", params=["comm", "full"])
