@@ -156,8 +156,8 @@ def test_a_cell_shows_its_place_in_the_queue_and_can_leave_it(students, artefact
     first.run_new("""from labsupport.launch import leases, settings
 held = leases.lease_gpus(2, settings.load_settings())
 held.__enter__()""")
-    # No rank starts, so it is enough that torch believes in the stand-in GPUs.
-    second.run_new("torch.cuda.device_count, dist.is_nccl_available = lambda: 2, lambda: True")
+    # No rank starts, so it is enough that the launcher believes in the stand-in GPUs.
+    second.run_new("from labsupport.launch import placement; placement.gpu_count = lambda: 2")
     second.start_new("%%torchrun -n 2\nprint(device)")
     expect(second.output).to_contain_text("Waiting for 2 GPUs: number 1 in the queue")
     second.photograph(artefacts, "queue")
