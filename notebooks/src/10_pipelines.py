@@ -596,10 +596,11 @@ timing = experiment(
 timing.show("1F1B, m = 8", "1F1B, m = 2")
 
 # %% [markdown]
-# The layer-wise schedule is the slowest. Only one of the $p = 4$ ranks works at a time, so the
-# ranks are idle for about 75% of the step. For GPipe and 1F1B, the bubble formula $(p-1)/(m+p-1)$
+# The layer-wise schedule is the slowest, because only one rank works at a time. With $p = 4$ ranks,
+# it is idle for about 75% of the step. For GPipe and 1F1B, the bubble formula $(p-1)/(m+p-1)$ then
 # gives 27% for $m = 8$, and 60% for $m = 2$. The table's figures are a little higher, because the
-# last stage also computes the output head, and because messages take time.
+# last stage also computes the output head, and because messages take time. If your run has only two
+# ranks, work out the figures for $p = 2$.
 #
 # With $m = 8$, GPipe and 1F1B take about the same time, but 1F1B needs less memory. With $m = 2$,
 # each micro-batch is four times as large and rank 0 holds both, so that saving is lost.
