@@ -19,7 +19,7 @@ import psutil
 
 from labsupport.course.build import _Client
 from labsupport.course.editions import solved_edition
-from labsupport.course.labs import choose_labs, shipped_labs
+from labsupport.course.selftest.cells import labs_in_order
 from labsupport.specs import SpecError
 
 MAX_SECONDS, MAX_MEAN_SECONDS, MAX_GB = 90, 35, 8
@@ -54,7 +54,7 @@ def main() -> int:
     parser.add_argument("labs", nargs="*", help="such as 4 or 00-05; by default, all")
     wanted = parser.parse_args().labs
     try:
-        labs = choose_labs(wanted, [lab for lab in shipped_labs() if lab.name[:2].isdecimal()])
+        labs = sorted(labs_in_order(wanted))
     except SpecError as error:
         parser.error(str(error))
     # Cells such as `!torchrun` must find this environment's programs.

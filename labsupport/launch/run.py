@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -141,8 +140,11 @@ def _launch(
                 if where.gpus and (warning := placement.shared_memory_warning()):
                     screen.write([f"Warning: {warning}"])
                 spec = replace(_spec(parcel, options, nodes, where, engine.name, lease), srun=srun)
-                run = partial(attempt, parcel, engine=engine, limits=limits, screen=screen)
-                return _with_restarts(partial(run, hints=hints, folder=folder), spec, screen)
+                return _with_restarts(
+                    lambda spec: attempt(parcel, spec, engine, limits, screen, hints, folder),
+                    spec,
+                    screen,
+                )
 
     try:
         return run_at(planned, wait=not _may_use_cpu(parcel, options, planned, settings))

@@ -118,14 +118,14 @@ class _Scene:
         """Who stays blocked, if each rank may do anything once it is past its wait."""
         programs, later = [], set()
         for history in self._histories:
+            comms: list[Comm] = []
             steps: list[Step] = []
             if wait := waiting.get(history.rank):
                 posted, passed = _before(wait, history)
                 later |= set(history.comms) - set(posted)
                 passed |= {c for c in posted if buffered_sends and _is_earlier_send(c, wait)}
-                steps = [Step("post", comm) for comm in posted if comm not in passed]
-                steps.append(Step("wait", wait))
-            comms = [s.subject for s in steps[:-1] if isinstance(s.subject, Comm)]
+                comms = [comm for comm in posted if comm not in passed]
+                steps = [*(Step("post", comm) for comm in comms), Step("wait", wait)]
             programs.append(replace(history, steps=steps, comms=comms))
         # The host has run ahead and made more calls. They cannot start, so they count as unmade.
         started = {
@@ -133,7 +133,7 @@ class _Scene:
                 [call for call in meeting.calls if call not in later],
                 (*meeting.missing, *(call.rank for call in meeting.calls if call in later)),
             )
-            for meeting in self._meetings.values()
+            for meeting in set(self._meetings.values())
         }
         meetings = {comm: started[m] for comm, m in self._meetings.items() if comm not in later}
         replay = Replay(programs, meetings, self._nccl_mode, connected=True)

@@ -114,11 +114,11 @@ class Recorder:
         buffers = Buffers(call, watch=watch, stand_ins=self.meter is not None and not self._on_gpu)
         posted = self._post(comm, buffers)
         posted.for_python = how.from_python
-        if not comm.is_async and comm.op not in POINT_TO_POINT:
+        if _is_blocking_collective(comm):
             # NCCL puts a blocking collective on the current stream, and returns no handle. Its
             # wait lies inside the launch, so the launch is recorded as part of the wait.
             with self.waiting([posted]):
-                work = self._launch(call.launch, [posted], is_async=False)
+                work = self._launch(call.launch, [posted])
                 if work is None:
                     buffers.deliver()
                     return None
@@ -139,10 +139,10 @@ class Recorder:
         return None if work is None else RecordedWork(work, calls, self)
 
     def _launch(
-        self, launch: Callable[[], dist.Work | None], calls: list[Posted], is_async: bool = True
+        self, launch: Callable[[], dist.Work | None], calls: list[Posted]
     ) -> dist.Work | None:
         try:
-            if not (self._on_gpu and is_async):
+            if not self._on_gpu or _is_blocking_collective(calls[0].comm):
                 return launch()
             with self._stalls.launching(calls[0].key):
                 return launch()
@@ -315,3 +315,7 @@ class Recorder:
     def _work(self) -> Work:
         meter = self.meter
         return Work(meter.flops, meter.bytes_touched, meter.matmul_bytes) if meter else Work()
+
+
+def _is_blocking_collective(comm: Comm) -> bool:
+    return not comm.is_async and comm.op not in POINT_TO_POINT
