@@ -2,11 +2,13 @@
 
 import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
 from labsupport.checks.examination import examine
 from labsupport.checks.judged_source import record_source
+from labsupport.checks.loaded_answers import LOADED, earlier_failures, is_stand_in, stand_in
 from labsupport.checks.reference_use import uses_reference
 from labsupport.checks.registry import Exercise, describe_error, exercises, local_exercises, unknown
 from labsupport.checks.verdict import Wrong
@@ -40,7 +42,8 @@ def exercise(answer: Answer) -> Answer:
         )
         return answer
     print(f"{name} is not written yet{missing}, so the reference answer is used in its place.")
-    return reference
+    namespace = sys._getframe(1).f_globals
+    return stand_in(reference, namespace) if LOADED in namespace else reference
 
 
 def check(answer: Any, *, against: str | None = None, device: str = "cpu") -> None:
@@ -59,7 +62,7 @@ def check(answer: Any, *, against: str | None = None, device: str = "cpu") -> No
     reference = found.reference
     device = str(device).partition(":")[0]  # accept a `torch.device` too
     _require_device(device)
-    if answer is reference or find_stubs(answer):
+    if answer is reference or is_stand_in(answer) or find_stubs(answer):
         # nbgrader sets this variable, and gives the points to any cell that does not raise.
         if os.environ.get("NBGRADER_EXECUTION"):
             raise CheckFailed(f"✗ {name}: not attempted")
@@ -70,7 +73,7 @@ def check(answer: Any, *, against: str | None = None, device: str = "cpu") -> No
     try:
         verified = examine(answer, found, device)
     except Wrong as wrong:
-        raise CheckFailed(f"✗ {name}: {wrong}") from None
+        raise CheckFailed("\n  ".join([f"✗ {name}: {wrong}", *earlier_failures(answer)])) from None
     except Exception as error:
         is_local = (against or name) in local_exercises()
         cause = (

@@ -28,6 +28,7 @@ import cloudpickle
 
 from labsupport.code_analysis import closure_variables
 from labsupport.launch.errors import LaunchError
+from labsupport.launch.tracebacks import REGISTERED
 
 MAX_BYTES = 2**31
 # Guards cloudpickle's global registry of modules to pickle by value.
@@ -165,7 +166,8 @@ class _ProgramPickler(_TensorPickler):
 
     def relabel(self, code: CodeType) -> CodeType:
         """Replace the file name of a cell's code with the cell's label, and record its source."""
-        label = self.origin.label(code.co_filename)
+        name = code.co_filename
+        label = name if name in REGISTERED else self.origin.label(name)
         if label is None:
             return code
         self.sources[label] = "".join(linecache.getlines(code.co_filename))

@@ -23,8 +23,13 @@ Frame = tuple[str, int, str]
 """A file name, a line number and a function's name."""
 
 
+REGISTERED: set[str] = set()
+"""The names under which `register` has been given code that is in no file."""
+
+
 def register(sources: Mapping[str, str]) -> None:
     """Make the source of cells available to `traceback`, `inspect` and the recorder."""
+    REGISTERED.update(sources)
     for name, text in sources.items():
         linecache.cache[name] = (len(text), None, [f"{x}\n" for x in text.split("\n")], name)
 

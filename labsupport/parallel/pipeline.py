@@ -63,7 +63,7 @@ class Pipeline:
 
     def run(self, forward: Forward) -> None:
         """Run one training step's tasks. Afterwards, call `finish_gradients` on each replica."""
-        queue = _P2PQueue(self.messages, self.group, self.new_buffer)
+        queue = P2PQueue(self.messages, self.group, self.new_buffer)
         graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor | None, list[Tensor]]] = {}
         postponed: dict[tuple[int, int], Postponed] = {}
         backwards_left = Counter(task.stage for task in self.tasks if task.kind == "B")
@@ -105,7 +105,7 @@ class Pipeline:
         queue.close()
 
 
-class _P2PQueue:
+class P2PQueue:
     """Delivers each task's input, from this rank or by point-to-point message from another.
 
     On NCCL, a send blocks its stream until the receiver is ready. Sending after each task and

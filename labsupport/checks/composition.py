@@ -1,0 +1,165 @@
+"""Checking a trainer under many layouts, and narrowing a failure down to the smallest of them."""
+
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labsupport.checks.models import randomised
+from labsupport.checks.one_device import StepComparison, StepRecord, record_step, train_alone
+from labsupport.checks.trials import Result, run_cases
+from labsupport.checks.verdict import Wrong
+from labsupport.framework import Recipe, check_layout
+from labsupport.model.decoder import IGNORE, Transformer, seeded
+from labsupport.specs import Layout, ModelConfig, SpecError
+from labsupport.trace.host_tensors import unwatched
+
+NewTrainer = Callable[[Transformer, Layout, Recipe], Any]
+
+# Two ranks divide neither the vocabulary, the MLP nor the layers.
+CONFIG = ModelConfig(vocab=11, width=6, layers=3, heads=4, kv_heads=2, head_dim=4, mlp_width=5)
+_DEFAULTS = {"zero": 0, "schedule": "1f1b", "sequence_parallel": False}
+_DEFAULTS |= {"ep": 1, "cp": 1, "tp": 1, "pp": 1, "dp": 1}
+_FEATURES = {"tied": False, "experts": 0}
+
+
+@dataclass(frozen=True)
+class TrainerCase:
+    """A layout and a model to train under it. Create one with `of`."""
+
+    layout: Layout
+    config: ModelConfig
+
+    @classmethod
+    def of(cls, config: ModelConfig = CONFIG, **options: Any) -> "TrainerCase":
+        """Build a case from fields of `Layout` and the model's `tied` and `experts`.
+
+        By default each replica gets two micro-batches of two sequences.
+        """
+        features = {name: options.pop(name) for name in _FEATURES if name in options}
+        batch = {"global_batch": 4 * options.get("dp", 1), "micro_batch": 2, "seq_len": 8}
+        config = replace(config, balance_weight=0.5, **features)
+        return cls(Layout(**batch | options), config)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that differ from those of a plain model on one device."""
+        found = {name: getattr(self.layout, name) for name in _DEFAULTS}
+        found |= {name: getattr(self.config, name) for name in _FEATURES}
+        return {name: x for name, x in found.items() if x != (_DEFAULTS | _FEATURES)[name]}
+
+    def simpler(self) -> Iterator["TrainerCase"]:
+        """Yield each valid case that has one option less."""
+        for name in self.options:
+            with suppress(SpecError):
+                if name in _FEATURES:
+                    case = replace(self, config=replace(self.config, **{name: _FEATURES[name]}))  # type: ignore[arg-type]
+                else:
+                    case = replace(self, layout=replace(self.layout, **{name: _DEFAULTS[name]}))  # type: ignore[arg-type]
+                check_layout(case.config, case.layout)
+                yield case
+
+    def model(self) -> Transformer:
+        """Return the model in float64, with the same random weights in every process."""
+        return randomised(Transformer(self.config), "composition")
+
+    def batches(self) -> list[tuple[Tensor, Tensor]]:
+        """Return two batches with padding. The second has one valid token, so its norm is large."""
+        shape = 2, 2, self.layout.global_batch, self.layout.seq_len
+        tokens, targets = torch.randint(self.config.vocab, shape, generator=seeded("composition"))
+        targets[0, 0, 3:] = IGNORE
+        targets[1].view(-1)[:-1] = IGNORE
+        return list(zip(tokens, targets, strict=True))
+
+    def __str__(self) -> str:
+        named = (name if x is True else f"{name}={x!r}" for name, x in self.options.items())
+        return ", ".join(reversed(list(named))) or "no parallelism"
+
+
+def expect_single_device_result(
+    new_trainer: NewTrainer, cases: Sequence[TrainerCase], *, record: str = "comm"
+) -> list[Result[TrainerCase]]:
+    """Raise `Wrong` unless `new_trainer(model, layout, recipe)` trains as one device does.
+
+    Each case takes two steps, of which only the second is clipped. If one fails, its options are
+    removed one at a time for as long as it still fails, and the message describes what remains.
+    In the results' traces, the steps are the spans "step 1" and "step 2".
+    """
+    results: list[Result[TrainerCase]] = []
+    ordered = sorted(cases, key=lambda case: (case.layout.world_size, len(case.options)))
+    try:
+        for _, same_size in groupby(ordered, key=lambda case: case.layout.world_size):
+            for result in _run(new_trainer, list(same_size), record):
+                results.append(result)
+    except Wrong as wrong:
+        raise _narrowed(new_trainer, ordered[len(results)], wrong) from None
+    return results
+
+
+def _narrowed(new_trainer: NewTrainer, case: TrainerCase, wrong: Wrong) -> Wrong:
+    for simpler in case.simpler():
+        try:
+            list(_run(new_trainer, [simpler], "comm"))
+        except Wrong as still_wrong:
+            return _narrowed(new_trainer, simpler, still_wrong)
+    if not case.options:
+        return Wrong(str(wrong), "", "It fails even on one rank, so start with that.")
+    return Wrong(str(wrong), "", f"Smallest layout that fails: {case}. Every simpler one works.")
+
+
+def _run(
+    new_trainer: NewTrainer, cases: list[TrainerCase], record: str
+) -> Iterator[Result[TrainerCase]]:
+    """Yield the result of each case that is right, and raise `Wrong` at the first that is not."""
+    with unwatched():
+        expected = {case: _alone(case) for case in cases}
+    recipes = {case: recipe for case, (recipe, _) in expected.items()}
+
+    def trial(case: TrainerCase) -> list[StepRecord]:
+        trainer, records = new_trainer(case.model(), case.layout, recipes[case]), []
+        for number, batch in enumerate(case.batches(), start=1):
+            records.append(record_step(trainer, *batch, span=f"step {number}"))
+        return records
+
+    for result in run_cases(trial, cases, [cases[0].layout.world_size], record=record):
+        case, (recipe, want) = result.case, expected[result.case]
+        for index, got in enumerate(zip(*result.values, strict=True)):
+            label = f"{result}, step {index + 1}"
+            step = StepComparison(got, want[index], case.config, case.layout, label)
+            with unwatched():
+                step.expect_weights("before", "Check which part of the model each rank keeps.")
+                step.expect_gradients(recipe)
+                step.expect_numbers()
+        yield result
+
+
+@cache
+def _alone(case: TrainerCase) -> tuple[Recipe, list[StepRecord]]:
+    """Return a recipe that clips only the second step, and its result on one device."""
+    # The weights' change under plain SGD shows the gradients, however they were sharded.
+    recipe = Recipe(0.05, math.inf, torch.optim.SGD, loss_scale=4)
+    (first,) = train_alone(case.model(), case.batches()[:1], recipe)
+    recipe = recipe._replace(max_norm=1.1 * first.norm)
+    return recipe, train_alone(case.model(), case.batches(), recipe)
+
+
+def with_answer(trainer: NewTrainer, reference: Any, answer: Any) -> NewTrainer:
+    """Return the reference `trainer`, with `answer` in place of `reference`, one of its parts."""
+
+    def new_trainer(model: Transformer, layout: Layout, recipe: Recipe) -> Any:
+        # This runs on a rank, which is a process of its own, so the change need not be undone.
+        for name, module in list(sys.modules.items()):
+            is_project = re.fullmatch(r"labsupport\.labs\.\w+_project_\w+\.answers", name)
+            if is_project and reference.__name__ in vars(module):
+                setattr(module, reference.__name__, answer)
+        return trainer(model, layout, recipe)
+
+    return new_trainer

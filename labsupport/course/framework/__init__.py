@@ -1,0 +1,1 @@
+"""The student's framework: their saved answers, loaded into a project notebook or exported."""
