@@ -14,7 +14,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -49,6 +49,7 @@ class Row(NamedTuple):
     build: Callable[[Transformer, Layout, torch.device], _pytorch.Step]
     axis: str  # the mesh axis that spans all ranks
     options: dict[str, Any]
+    model: Mapping[str, Any] = {}  # changes to the workload's model
 
 
 ROWS = {
@@ -81,6 +82,7 @@ def make_step(side: str, row: Row) -> Callable[[int], float]:
     """Return a function that runs `side`'s training step of a given number and returns the loss."""
     device, ranks, text = current_device(), dist.get_world_size(), Text()
     config, layout = workload(device.type, ranks)
+    config = replace(config, **row.model)
     layout = replace(layout, **{row.axis: ranks}, **row.options)
     batch = partial(text.batch, size=layout.global_batch, seq_len=layout.seq_len)
     if side == "ours":
@@ -148,7 +150,7 @@ def _status(field: str) -> int:
     return 1024 * int(kilobytes)
 
 
-def _spread(values: list[float], form: str) -> str:
+def spread(values: list[float], form: str) -> str:
     low, median, high = statistics.quantiles(values, method="inclusive")
     return f"{median:{form}} ({low:{form}}–{high:{form}})"
 
@@ -163,8 +165,8 @@ def compare(row: Row, options: argparse.Namespace, run: Callable[..., Any]) -> b
     cells = [
         row.title,
         row.baseline,
-        *(_spread([1e3 * each for each in times], ",.0f") for times in seconds.values()),
-        _spread(ratios, ".3f"),
+        *(spread([1e3 * each for each in times], ",.0f") for times in seconds.values()),
+        spread(ratios, ".3f"),
         f"{ours / 1e6:,.0f}",
         f"{theirs / 1e6:,.0f}",
         f"{ours / theirs:.2f}",
