@@ -17,7 +17,8 @@ import torch
 from techniques import Row, spread, time_steps
 
 from labsupport import torchrun
-from labsupport.checks.loaded_answers import used_exercises
+from labsupport.checks.registry import exercises
+from labsupport.course.framework.sources import read_modules
 from labsupport.framework import Recipe
 from labsupport.labs.lab22_project_5d.answers import Trainer5D
 from labsupport.model import Transformer
@@ -62,7 +63,8 @@ def main() -> int:
     parser.add_argument("--row", action="append", choices=ROWS, help="only this; may be repeated")
     parser.add_argument("--rounds", type=int, default=10, help="timed steps of each side")
     options = parser.parse_args()
-    answers = [Trainer5D, *used_exercises(Trainer5D)]
+    names = [name for module in read_modules(None, ["Trainer5D"]) for name in module.answers]
+    answers = [exercises()[name].reference for name in names]
     glue = [answer for answer in answers if "_project_" in answer.__module__]
     print(
         f"{len(answers)} answers with {sum(map(lines_of_code, answers))} lines of code, of which "

@@ -11,10 +11,9 @@ from framework.composing import assert_equal_one_device, build, covering_cases, 
 from mutation.mutants import lab_of, table_of
 from oracle import AWKWARD, CLIP, LR, STEPS, batch, one_device
 
-from labsupport.checks.loaded_answers import used_exercises
+from labsupport.course.framework.sources import read_modules
 from labsupport.framework import check_layout
 from labsupport.framework.layouts import SCHEDULE_NAMES
-from labsupport.labs.lab22_project_5d.answers import Trainer5D
 from labsupport.launch import current_device
 from labsupport.specs import Layout, SpecError
 from labsupport.train import Trainer
@@ -74,7 +73,7 @@ ALL_PARTS = [
 
 def used():
     """The exercises that `Trainer5D` uses, and that trainer itself."""
-    return sorted({"Trainer5D", *(answer.__name__ for answer in used_exercises(Trainer5D))})
+    return [name for module in read_modules(None, ["Trainer5D"]) for name in module.answers]
 
 
 def alternatives(name):
@@ -91,6 +90,7 @@ def alternatives(name):
 )
 def test_differently_written_right_answers_compose(launch, index, labs):
     choices = {name: alternatives(name) for name in used() if lab_of(name).startswith(labs)}
+    assert len(choices) >= 30
     assert max(map(len, choices.values())) <= 3, "Add an index above, so that each one is tried."
     others = {name: each[index % len(each)] for name, each in choices.items()}
     assert_equal_one_device(launch, [(*build(**case, m=2), others) for case in ALL_PARTS])
