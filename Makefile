@@ -2,6 +2,8 @@ PYTHON ?= python3
 LABS ?= my-labs
 TORCH ?= 2.14.1
 SOURCES ?= $(wildcard notebooks/src/*.py)
+# More targets for `make test` to run beside its own jobs.
+ALSO ?=
 # The release whose notebooks students hold.
 RELEASE := fe21e39
 
@@ -16,11 +18,12 @@ NBVAL := $(BIN)/pytest -q --nbval-lax --nbval-current-env --nbval-cell-timeout 3
 STOCK_NBVAL := $(BIN)/pytest -q --nbval --nbval-current-env --nbval-cell-timeout 300
 # Under grading, a check that was "not attempted" fails.
 GRADED := NBGRADER_EXECUTION=validate
-# Prints a command's output when it ends, so that it is not mixed with another command's.
-AT_END = > build/labs.log 2>&1; status=$$?; echo; cat build/labs.log; exit $$status
+# Prints a job's output when it ends, so that it is not mixed with another job's.
+LOG = build/logs/$(subst /,-,$@).log
+AT_END = > $(LOG) 2>&1; status=$$?; echo "== $@"; cat $(LOG); exit $$status
 
 .PHONY: lab demo hub site test test-full test-lab test-e2e test-gpu test-torch lint solved student released notebooks bench
-.PHONY: run-tests run-all-tests run-labs run-all-labs
+.PHONY: quick-jobs full-jobs pytest-labs pytest-course pytest-rest stand-in-selftest
 
 lab: .venv/.course  ## copy the labs to $(LABS) and open JupyterLab there
 	$(BIN)/labsupport init "$(LABS)"
@@ -36,28 +39,40 @@ hub: .venv/.hub  ## start a trial JupyterHub on this machine's loopback address
 site: .venv/.site  ## build the labs and the manual as a static book in build/site
 	$(BIN)/python -m labsupport.course.site build/site
 
-# The tests and the labs run at the same time, because each alone often leaves a core idle.
-test: lint solved student  ## what CI runs
-	$(MAKE) -j2 run-tests run-labs
+test: solved student | build/logs  ## what CI runs
+	$(MAKE) -k -j$(or $(JOBS),2) quick-jobs SELECT="--sample 5"
 
-test-full: lint solved student released  ## with the slow tests; every lab as students get it, as released, and on the stand-in for NCCL
-	$(MAKE) -j2 run-all-tests run-all-labs
+# Many of the slow tests wait for a time limit, so it takes three jobs to keep two cores busy.
+test-full: solved student released | build/logs  ## with the slow tests; every lab as students get it, as released, and on the stand-in for NCCL
+	$(MAKE) -k -j$(or $(JOBS),3) full-jobs SELECT="-m 'not gpu and not e2e'"
 
-run-tests:
-	$(BIN)/pytest -q --sample 5
+# One job per notebook in build/$(1) whose number matches $(2).
+lab-jobs = $(patsubst build/%.ipynb,nbval/%,$(sort $(wildcard build/$(1)/$(2)_*.ipynb)))
 
-run-all-tests:
-	$(BIN)/pytest -q -m "not gpu and not e2e"
+# Jobs start in this order. The notebooks are short and come last, so no core is idle at the end.
+quick-jobs: $(ALSO) lint pytest-labs pytest-rest pytest-course \
+	$(call lab-jobs,solved,[0-9][0-9]) $(call lab-jobs,student,0[01])
 
-run-labs:
-	$(GRADED) $(NBVAL) build/solved $(AT_END)
-	$(STOCK_NBVAL) build/student/00_*.ipynb build/student/01_*.ipynb $(AT_END)
+full-jobs: lint pytest-rest pytest-course pytest-labs stand-in-selftest \
+	$(foreach copy,solved released/solved student,$(call lab-jobs,$(copy),[0-9][0-9]))
 
-run-all-labs:
-	$(GRADED) $(NBVAL) build/solved $(AT_END)
-	$(STOCK_NBVAL) build/student/*.ipynb $(AT_END)
-	$(GRADED) $(NBVAL) build/released/solved $(AT_END)
-	$(BIN)/python tests/stand_in_nccl.py $(BIN)/labsupport selftest --device cuda $(AT_END)
+pytest-labs pytest-course: pytest-%:
+	@$(BIN)/pytest -q $(SELECT) tests/$* $(AT_END)
+
+pytest-rest:
+	@$(BIN)/pytest -q $(SELECT) --ignore tests/labs --ignore tests/course $(AT_END)
+
+stand-in-selftest:
+	@$(BIN)/python tests/stand_in_nccl.py $(BIN)/labsupport selftest --device cuda $(AT_END)
+
+nbval/student/%: build/student/%.ipynb
+	@$(STOCK_NBVAL) $< $(AT_END)
+
+nbval/%: build/%.ipynb
+	@$(GRADED) $(NBVAL) $< $(AT_END)
+
+build/logs:
+	mkdir -p $@
 
 test-lab: .venv/.dev  ## one lab's tests, and its notebook with the answers pasted in: LAB=05
 	@test -f notebooks/src/$(LAB)_*.py || { echo "Name a lab by its two digits: make test-lab LAB=05"; exit 2; }

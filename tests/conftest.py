@@ -1,5 +1,6 @@
+import hashlib
 import re
-import zlib
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -12,21 +13,27 @@ def pytest_addoption(parser):
         "--device", choices=["cpu", "cuda"], default="cpu", help="where the `launch` fixture runs"
     )
     parser.addoption(
-        "--sample", type=int, default=1, help="run one in this many of the labs' listed mistakes"
+        "--sample", type=int, default=1, help="run one in this many cases of each sampled test"
     )
 
 
+def is_sampled(item):
+    """The tests of a lab's checks and answers need no mark, as most of them start real ranks."""
+    tests_a_lab = re.match(r"tests/labs/lab\d+\w+/test_(checks|answers)\w*\.py::", item.nodeid)
+    return tests_a_lab or item.get_closest_marker("sampled")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k, so that the sample is of the cases that can run
 def pytest_collection_modifyitems(config, items):
-    """Keep a fixed sample of the cases of each lab's table of mistakes. Each starts real ranks."""
-
-    def is_left_out(item):
-        is_listed = re.search(
-            r"labs/lab\d+\w+/test_checks\w*\.py::\w*mistakes?_(is|are|in)_\w+\[", item.nodeid
-        )
-        return is_listed and zlib.crc32(item.nodeid.encode()) % config.getoption("--sample")
-
-    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-    items[:] = [item for item in items if not is_left_out(item)]
+    """Keep a fixed sample of the cases of each sampled test, and at least one."""
+    tables, left_out = defaultdict(list), []
+    for item in filter(is_sampled, items):
+        tables[item.parent, item.originalname].append(item)
+    for cases in tables.values():
+        cases.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+        left_out += cases[max(1, round(len(cases) / config.getoption("--sample"))) :]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

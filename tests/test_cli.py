@@ -101,6 +101,7 @@ def with_closed_pipe(*arguments, unbuffered=""):
     return done.returncode, done.stderr
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("unbuffered", ["", "1"])
 def test_commands_finish_quietly_on_a_closed_pipe(tmp_path, unbuffered):
     for arguments in (["init", tmp_path, "0-2"], ["progress", tmp_path, "0-2"], ["--help"]):

@@ -194,6 +194,7 @@ def test_an_answer_that_follows_the_conventions_passes(typical):
     assert examine(None, typical) is None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -94,6 +94,7 @@ def test_check_says_why_it_refuses():
         check(define(source, "f"), against="gpipe_schedule")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "statement"),
     [

@@ -63,6 +63,7 @@ def tensor_bytes_sent(trace, rank):
     return sum(sum(call.sends().values()) for call in calls)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("config", "layout", "numerics"), CASES)
 def test_state_and_traffic_are_exact_and_activations_close(launch, config, layout, numerics):
     def step():

@@ -109,6 +109,7 @@ def test_a_mistake_in_the_settings_fails(gpus, capsys):
     assert "labsupport.toml cannot be used" in capsys.readouterr().out
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("broken", ["peer-to-peer", "everything"])
 def test_nccl_is_tried_again_without_peer_to_peer_transfers(gpus, broken):
     program = f"""

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 # Otherwise Chromium calls home.
 OFFLINE = ("background-networking", "component-update", "sync", "quic", "gpu")
+# Bytecode that another process is writing. Such a file may be gone before it is copied.
+UNFINISHED = "*.pyc.*"
 
 
 def require(condition, reason):
@@ -36,14 +38,14 @@ def for_everyone(folder, copy, *skip):
     folder = Path(folder).resolve()
     if all(path.stat().st_mode & 0o001 for path in (folder, *folder.parents)):
         return folder
-    ignore = shutil.ignore_patterns(*skip)
+    ignore = shutil.ignore_patterns(UNFINISHED, *skip)
     return shutil.copytree(folder, copy, symlinks=True, ignore=ignore, copy_function=link_or_copy)
 
 
 def install_course(folder, patch):
     """Lay the course out as /opt/labs would be, with this environment's packages."""
     for name in ("labsupport", "notebooks", "docs", "deploy"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns(UNFINISHED))
     base = for_everyone(sys.base_prefix, folder / "python", "site-packages", "test")
     prefix = for_everyone(sys.prefix, folder / "packages")
     if base != Path(sys.base_prefix).resolve():

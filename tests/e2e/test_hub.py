@@ -68,6 +68,13 @@ def home(student):
     return Path(f"~{student.name}").expanduser()
 
 
+def owns(student, path):
+    try:
+        return path.stat().st_uid == pwd.getpwnam(student.name).pw_uid
+    except FileNotFoundError:  # the folder of someone else's run, which has just ended
+        return False
+
+
 def test_a_wrong_password_is_refused_and_so_is_an_account_outside_the_course(hub, visit):
     first, second = hub.students
     for visitor in (visit(first, hub.passwords[second]), visit(hub.outsider)):
@@ -133,7 +140,7 @@ def test_a_run_is_private_and_can_be_interrupted(students, artefacts):
     ranks = [psutil.Process(int(pid)) for pid in pids]
     assert [rank.username() for rank in ranks] == [first.name] * 2
 
-    [job] = [path for path in Path("/tmp").glob("labsupport-*") if path.owner() == first.name]
+    [job] = [path for path in Path("/tmp").glob("labsupport-*") if owns(first, path)]
     private = [job / "program.pickle", job / "spec.json", home(first) / "labs" / LAB]
     assert all(path.is_file() for path in private)
     printed = second.run_new(f"!cat {' '.join(map(str, private))}; ls {job}")

@@ -16,7 +16,6 @@ from labsupport.plots.still import NOTE
 
 pytestmark = pytest.mark.e2e
 
-WAIT = {"timeout": 30_000}
 CELLS = [
     "from labsupport import plots\n"
     "def draw(ranks=3, hop=2):\n"
@@ -47,7 +46,6 @@ def student(browser, tmp_path):
     server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders)
     try:
         visitor = Visitor(browser, f"http://127.0.0.1:{port}", "student")
-        visitor.page.set_default_timeout(WAIT["timeout"])
         visitor.page.set_viewport_size({"width": 1400, "height": 2000})  # to render every cell
         while server.poll() is None and not is_listening(port):
             time.sleep(0.1)
@@ -70,23 +68,21 @@ def shown(student, selector):
 
 def expect_stills(student):
     pictures = shown(student, ".jp-RenderedHTML img")
-    expect(pictures).to_have_count(3, **WAIT)
+    expect(pictures).to_have_count(3)
     assert all(pictures.evaluate_all("images => images.map(image => image.naturalWidth)"))
-    expect(shown(student, f"p:has-text('{NOTE}')")).to_have_count(3, **WAIT)
-    expect(shown(student, ".jupyter-widgets")).to_have_count(0, **WAIT)
+    expect(shown(student, f"p:has-text('{NOTE}')")).to_have_count(3)
+    expect(shown(student, ".jupyter-widgets")).to_have_count(0)
 
 
 def use_the_controls(student):
     ranks, hop = (shown(student, ".widget-hslider").nth(index) for index in range(2))
     for key, count in [("ArrowLeft", 2), ("ArrowLeft", 1), ("ArrowRight", 2), ("ArrowRight", 3)]:
         ranks.get_by_role("slider").press(key)
-        expect(ranks.locator(".widget-readout")).to_have_text(str(count), **WAIT)
-        expect(hop.get_by_role("slider")).to_have_attribute(
-            "aria-valuemax", f"{count - 1}.0", **WAIT
-        )
+        expect(ranks.locator(".widget-readout")).to_have_text(str(count))
+        expect(hop.get_by_role("slider")).to_have_attribute("aria-valuemax", f"{count - 1}.0")
     for position in ("1", "2", "2"):
         hop.get_by_role("slider").press("ArrowRight")
-        expect(hop.locator(".widget-readout")).to_have_text(position, **WAIT)
+        expect(hop.locator(".widget-readout")).to_have_text(position)
 
     box = hop.locator(".widget-readout").bounding_box()
     student.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
@@ -96,19 +92,19 @@ def use_the_controls(student):
     gpus = student.page.get_by_label("GPUs", exact=True)
     gpus.fill("8")
     gpus.press("Enter")
-    expect(shown(student, ".widget-html pre")).to_contain_text("--dp 8", **WAIT)
+    expect(shown(student, ".widget-html pre")).to_contain_text("--dp 8")
     gpus.fill("97")
     gpus.press("Enter")
-    expect(shown(student, "[role=alert]")).to_contain_text("“global batch size” to 97", **WAIT)
+    expect(shown(student, "[role=alert]")).to_contain_text("“global batch size” to 97")
 
 
 def test_widgets_work_and_then_leave_their_pictures(student, tmp_path, artefacts):
     page = student.page
     student.open("widgets.ipynb")
     student.command("notebook:run-all-cells")
-    expect(shown(student, ".labsupport-live")).to_have_count(3, **WAIT)
-    expect(page.locator(".labsupport-still")).to_have_count(3, **WAIT)
-    expect(shown(student, ".labsupport-still")).to_have_count(0, **WAIT)
+    expect(shown(student, ".labsupport-live")).to_have_count(3)
+    expect(page.locator(".labsupport-still")).to_have_count(3)
+    expect(shown(student, ".labsupport-still")).to_have_count(0)
     use_the_controls(student)
     page.screenshot(path=artefacts / "widgets-live.png")
 
@@ -117,8 +113,8 @@ def test_widgets_work_and_then_leave_their_pictures(student, tmp_path, artefacts
     page.evaluate(f"{NOTEBOOK}.dispose()")
     student.open("widgets.ipynb")
     error = page.get_by_text("model not found")
-    expect(error).to_have_count(3, **WAIT)  # JupyterLab has given up on the widgets.
-    expect(error.locator("visible=true")).to_have_count(0, **WAIT)
+    expect(error).to_have_count(3)  # JupyterLab has given up on the widgets.
+    expect(error.locator("visible=true")).to_have_count(0)
     expect_stills(student)
     page.screenshot(path=artefacts / "widgets-reopened.png")
 

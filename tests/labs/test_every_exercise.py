@@ -36,6 +36,7 @@ def sample():
             yield random.Random(f"{SEED} {name}").choice(harmful)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "answer"), list(right_answers()))
 def test_a_differently_written_right_answer_passes(name, answer):
     accepts(name, answer)

@@ -166,6 +166,7 @@ PROGRAMS = {
 SLOW = {"zero3-cp", "made_outside"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.full if name in SLOW else ()) for name in PROGRAMS],
@@ -262,6 +263,7 @@ def test_values_are_right_or_absent():
     assert has_values(torch.ones(3))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -64,6 +64,7 @@ def test_a_failed_or_refused_run_holds_nothing(gpus):
     assert claims(load_settings()) == []
 
 
+@pytest.mark.full
 def test_a_cell_shows_its_place_in_the_queue_and_can_leave_it(gpus, new_kernel):
     kernel = new_kernel()
     kernel.run(AS_IF_ON_GPUS)

@@ -52,6 +52,7 @@ rank or (alone - start < time.monotonic() - alone)"""
     assert result.lines == ["[rank 0] True", "[rank 1] 1"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("setup", ["pass", AHEAD], ids=["host waits", "host runs ahead"])
 def test_a_blocking_collective_records_its_wait_and_a_slow_rank_is_left_alone(on_gpus, setup):
     body = """
@@ -96,6 +97,7 @@ HANGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", HANGS)
 def test_a_hang_ends_with_the_same_report_as_on_the_cpu(on_gpus, gpus, monkeypatch, name):
     ranks, body = HANGS[name]
@@ -157,6 +159,7 @@ dist.all_reduce(x)"""
     assert result.lines[0] == "Warning: Deadlock on NCCL: ranks 0 and 1 wait for each other."
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "body",
     [

@@ -40,6 +40,7 @@ def with_dtensor(model, sequence_parallel):
     return dtensor.parallelize_module(model, mesh, plan)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("t", [2, 3, 4])
 def test_loss_and_gradients_agree_with_dtensor(launch, t, sequence_parallel):

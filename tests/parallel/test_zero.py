@@ -47,6 +47,7 @@ def fsdp2():
     return {name: p.detach().full_tensor() for name, p in model.named_parameters()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_weights_agree_with_pytorch_s_own(launch, ranks):
     def run():

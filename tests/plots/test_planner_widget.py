@@ -44,6 +44,7 @@ def test_it_shows_what_the_command_prints_as_the_controls_move():
     assert data["image/png"] and lines[-1] in metadata["image/png"]["alt"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("gpus", [8, 24, 96])
 def test_any_number_of_gpus_can_be_typed(gpus):
     explorer = plan_explorer("smollm2-135m", "t4", gpus=1, global_batch=96, seq_len=256)

@@ -58,6 +58,7 @@ def test_the_table_lists_only_what_was_released_and_has_moved():
         assert getattr(module, name) is not None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "code",
     [

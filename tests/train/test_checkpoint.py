@@ -46,6 +46,7 @@ def continue_from(folder, config=DENSE, **options):
     return advance(trainer, STEPS), trainer.weights()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "saving", "loading"),
     [

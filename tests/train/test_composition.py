@@ -16,7 +16,9 @@ def covering():
     return covering_layouts()
 
 
-@pytest.mark.parametrize("ranks", [(1, 2), (4,), (8,)], ids=str)
+@pytest.mark.parametrize(
+    "ranks", [(1, 2), (4,), pytest.param((8,), marks=pytest.mark.full)], ids=str
+)
 def test_every_pair_of_options_equals_one_device(launch, covering, ranks):
     cases = [case for case in covering if case[1].world_size in ranks]
     assert cases

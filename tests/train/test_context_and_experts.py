@@ -11,6 +11,7 @@ NARROW = replace(AWKWARD, heads=8, kv_heads=4)
 MOE = replace(NARROW, experts=4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("cp", [2, 3, 4])
 def test_context_parallelism_equals_one_device(launch, cp):
     layouts = [
@@ -21,6 +22,7 @@ def test_context_parallelism_equals_one_device(launch, cp):
     assert_layouts_match(launch, [(AWKWARD, layout) for layout in layouts])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ep", [2, 3, 4])
 def test_expert_parallelism_equals_one_device(launch, ep):
     layout = Layout(dp=ep, ep=ep, global_batch=2 * ep, seq_len=4)

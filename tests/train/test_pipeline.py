@@ -27,6 +27,7 @@ from labsupport.train import Trainer
 NARROW = replace(AWKWARD, heads=2, kv_heads=2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("p", [2, 3, 4])
 def test_every_schedule_equals_one_device(launch, p):
     config = replace(NARROW, layers=2 * p + 1)  # tied, and no number of stages divides it

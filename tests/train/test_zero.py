@@ -65,6 +65,7 @@ def elements_sent(trace, size=2):
     return (trace.bytes_sent(0) / (3 / 4) - 2 * 2 * 4) / size / PSI
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("m", [1, 3])
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_bytes_held_and_sent_are_the_paper_s(launch, zero, m):

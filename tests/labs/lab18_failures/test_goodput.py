@@ -24,6 +24,7 @@ def test_the_counts_give_table_5s_percentages_but_for_its_misprint():
     assert shares == [35.3, *printed[1:]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(8))
 def test_the_formulas_agree_with_the_simulator(seed):
     draw = random.Random(seed)
