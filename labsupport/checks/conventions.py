@@ -9,7 +9,7 @@ memory of its own wherever the reference does. `docs/checks.md` states this for 
 import inspect
 import io
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -18,13 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from labsupport.checks.devices import current_watch
+from labsupport.checks.devices import current_watch, without_device_watch
 from labsupport.checks.groups import Group
 from labsupport.checks.trials import calling, is_unchanged, run_quietly
 from labsupport.checks.variations import RANKS, VARIATIONS, Inputs, Partition, Variation
 from labsupport.checks.verdict import NOT_ON_GPUS, Wrong, expect_close
 from labsupport.launch.world import current_device
-from labsupport.trace.host_tensors import DeviceMistake, Fault, host_origin, unwatched
+from labsupport.trace.host_tensors import DeviceMistake, Fault, host_origin, is_on_host, unwatched
 
 Results = Mapping[str, Any]
 Steps = Generator[None, None, Results]
@@ -90,6 +90,7 @@ class _CallOutcome(NamedTuple):
     """Maps a result to the input with which it shares memory."""
     on_host: dict[str, DeviceMistake]
     """The results that are, or on a GPU would be, on the CPU."""
+    has_host_input: bool
 
 
 Pairs = list[tuple[_CallOutcome, _CallOutcome]]  # the answer's and the reference's, for each call
@@ -103,7 +104,10 @@ def expect_conventions(answer: Any, typical: Usage, device: str = "cpu") -> None
         nonlocal group_of
         group_of = group_of or cache(_own_group)  # each rank creates a group only once
         groups = [group_of(partition) for partition in variation.partitions]
-        got, want = (_run(each, typical, variation, groups) for each in (answer, typical.reference))
+        got = _run(answer, typical, variation, groups)
+        # The watch finds no mistake in the reference, but it makes moving a host input a copy.
+        with nullcontext() if got[0].has_host_input else without_device_watch():
+            want = _run(typical.reference, typical, variation, groups)
         return list(zip(got, want, strict=True))
 
     try:
@@ -165,7 +169,8 @@ def _outcome(results: Results, inputs: Inputs) -> _CallOutcome:
     values = {name: x.detach() if isinstance(x, Tensor) else x for name, x in results.items()}
     # With no one to exchange with, returning the input is natural.
     is_alone = inputs.group is not None and inputs.size == 1
-    return _CallOutcome(values, changed, {} if is_alone else aliases, on_host)
+    has_host_input = any(isinstance(x, Tensor) and is_on_host(x) for _, (x, _) in given)
+    return _CallOutcome(values, changed, {} if is_alone else aliases, on_host, has_host_input)
 
 
 def _has_values(value: Any) -> bool:
@@ -179,7 +184,8 @@ def _compare(ranks: Sequence[Pairs], variation: Variation, case: object) -> None
                 raise Wrong(f"it changes {_quoted(name)}", case, _CHANGED_HINT)
         for name in dict.fromkeys(name for _, want in call for name in want.results):
             pairs = [(got.results.get(name), want.results.get(name)) for got, want in call]
-            _expect_same(name, pairs, variation, case)
+            with unwatched():
+                _expect_same(name, pairs, variation, case)
         for got, want in call:
             for name in got.aliases.keys() - want.aliases.keys():
                 what = f"{name} shares memory with {_quoted(got.aliases[name])}"

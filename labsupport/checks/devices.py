@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -56,12 +56,29 @@ class DeviceWatch:
                 _CHECK_MODULE.match(module)
             )
 
-        with HostTensorMode(own_code(self.answer), is_check, mistakes).watching():
-            yield
+        mode = HostTensorMode(own_code(self.answer), is_check, mistakes)
+        token = _current_mode.set(mode)
+        try:
+            with mode.watching():
+                yield
+        finally:
+            _current_mode.reset(token)
 
 
 current_watch: ContextVar[DeviceWatch | None] = ContextVar("current_watch", default=None)
+_current_mode: ContextVar[HostTensorMode | None] = ContextVar("current_mode", default=None)
 _one_at_a_time = threading.Lock()  # Watching patches PyTorch for the entire process.
+
+
+@contextmanager
+def without_device_watch() -> Iterator[None]:
+    """Watch nothing within the block, either here or on the ranks that it starts."""
+    mode, token = _current_mode.get(), current_watch.set(None)
+    try:
+        with mode.paused() if mode else nullcontext():
+            yield
+    finally:
+        current_watch.reset(token)
 
 
 @contextmanager

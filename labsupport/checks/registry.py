@@ -56,7 +56,7 @@ def exercises() -> MutableMapping[str, Exercise]:
 
     The local lab comes first, so that an exercise in a later release cannot replace one of its own.
     """
-    _import_shipped_checks()
+    import_shipped_checks()
     return ChainMap(local_exercises(), _SHIPPED)
 
 
@@ -87,7 +87,8 @@ def unknown(name: str) -> str:
 
 
 @cache
-def _import_shipped_checks() -> None:
+def import_shipped_checks() -> None:
+    """Register the exercises of the shipped labs. The fork server calls this too."""
     for lab in pkgutil.iter_modules(import_module(LABS).__path__, f"{LABS}."):
         if lab.name != LOCAL:
             _import_checks(lab.name)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from labsupport.checks.devices import current_watch
+from labsupport.checks.devices import current_watch, without_device_watch
 from labsupport.checks.verdict import NOT_ON_GPUS, Wrong, name_ranks
 from labsupport.launch import LaunchError, RunFailed, torchrun
 from labsupport.model.decoder import seeded
@@ -119,15 +119,16 @@ def _launch(
     label = _label(size, cases[0] if len(cases) == 1 else "")
     on_gpus = device == "cuda"
     try:
-        run = torchrun(
-            every_case,
-            size,
-            device=device,
-            share_gpu=on_gpus,
-            record=record,
-            timeout=GPU_TIMEOUT_SECONDS if on_gpus else TIMEOUT_SECONDS,
-            quiet=True,
-        )
+        with without_device_watch():  # `every_case` has the watch, and this process only waits.
+            run = torchrun(
+                every_case,
+                size,
+                device=device,
+                share_gpu=on_gpus,
+                record=record,
+                timeout=GPU_TIMEOUT_SECONDS if on_gpus else TIMEOUT_SECONDS,
+                quiet=True,
+            )
     except LaunchError as error:
         raise Wrong("it could not be run", "", str(error)) from None
     except RunFailed as failure:
@@ -199,7 +200,10 @@ def is_unchanged(now: Any, before: Any) -> bool:
     if not isinstance(now, Tensor):
         return bool(now == before)
     is_alike = (now.shape, now.dtype, now.device) == (before.shape, before.dtype, before.device)
-    return is_alike and torch.allclose(now.detach(), before, rtol=0, atol=0, equal_nan=True)
+    return is_alike and (
+        torch.equal(now, before)  # which is much faster, but false for NaN
+        or torch.allclose(now.detach(), before, rtol=0, atol=0, equal_nan=True)
+    )
 
 
 def named_outputs(

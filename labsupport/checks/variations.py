@@ -12,6 +12,7 @@ from labsupport.checks.groups import GROUP_HINT, IN_SUBGROUP, Group
 from labsupport.checks.models import randomised
 from labsupport.checks.trials import random_tensor
 from labsupport.model.decoder import seeded
+from labsupport.trace.host_tensors import unwatched
 
 RANKS = 4
 Value = TypeVar("Value")
@@ -131,15 +132,17 @@ class Inputs:
         grad: bool = False,
     ) -> Tensor:
         """Return random values. With `extreme`, some variations make them very large or zero."""
-        values = random_tensor(shape, *self._key(name, shared))
-        if extreme:
-            values = values * self.variation.scale + self.variation.offset
-        return self.track(name, self.arrange(values.to(self.dtype)).requires_grad_(grad))
+        with unwatched():  # A new input is on the device, and so needs no mark.
+            values = random_tensor(shape, *self._key(name, shared))
+            if extreme:
+                values = values * self.variation.scale + self.variation.offset
+            return self.track(name, self.arrange(values.to(self.dtype)).requires_grad_(grad))
 
     def integers(self, name: str, high: int, *shape: int, shared: bool = False) -> Tensor:
         """Return random integers from 0 to `high` - 1."""
-        values = torch.randint(high, shape, generator=seeded(*self._key(name, shared)))
-        return self.track(name, self.arrange(values))
+        with unwatched():
+            values = torch.randint(high, shape, generator=seeded(*self._key(name, shared)))
+            return self.track(name, self.arrange(values))
 
     def module(self, name: str, module: Module, *, shared: bool = True) -> Module:
         """Return `module` with random weights, in the variation's dtype and on its device."""
@@ -171,8 +174,10 @@ class Inputs:
         """Backpropagate a random gradient from `output`, if it is a tensor that needs one."""
         if isinstance(output, Tensor) and output.requires_grad:
             name = "the incoming gradient"
-            values = random_tensor(output.shape, *self._key(name, shared))
-            output.backward(self.track(name, self.arrange(values.to(output.dtype))))
+            with unwatched():
+                values = random_tensor(output.shape, *self._key(name, shared))
+                gradient = self.track(name, self.arrange(values.to(output.dtype)))
+            output.backward(gradient)
 
     def _key(self, name: str, shared: bool) -> tuple[object, ...]:
         # Global ranks give each group its own values, which exposes a call on the wrong group.

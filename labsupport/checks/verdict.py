@@ -43,6 +43,8 @@ def close(got: Any, want: Tensor, tolerance: float = TOLERANCE) -> bool:
     if not isinstance(got, Tensor) or got.shape != want.shape:
         return False
     with unwatched():
+        if (got.dtype, got.device) == (want.dtype, want.device) and torch.equal(got, want):
+            return True
         got, want = got.detach().double(), want.detach().double()
         scale = want.abs().nan_to_num(0, 0).max().item() if want.numel() else 0.0
         is_near = (got - want).abs() <= tolerance * max(scale, 1e-3)

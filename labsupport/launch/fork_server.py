@@ -28,10 +28,10 @@ import psutil
 
 from labsupport.launch import agent
 from labsupport.launch.job import Job
+from labsupport.launch.preloading import PreloadedCourse
 
 # Each of these can take a rank seconds to import. For example, creating the first optimizer imports
-# torch._dynamo. The course's model and parallelism modules are not preloaded, so that edits to them
-# take effect.
+# torch._dynamo.
 PRELOAD = (
     "numpy.random",
     "torch._dynamo",
@@ -46,17 +46,23 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 CANCEL_SECONDS = 20
 
 
-def warm_up() -> dict[str, bool]:
+def warm_up(course: PreloadedCourse) -> dict[str, bool]:
     """Import what ranks need, and return whether a forked child can use each device type."""
     import torch
 
     from labsupport import trace
+    from labsupport.launch import interpreter
 
     for name in PRELOAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     importlib.import_module("labsupport.launch.rank")
     trace.warm_up()
+    interpreter.see_edited_modules()
+    course.load()
+    # `init_process_group` empties these caches, and so each rank would copy their pages.
+    with contextlib.suppress(AttributeError):
+        torch._dynamo.trace_rules.clear_lru_cache()
     # Done once here, so that every rank lists the import folders again.
     importlib.invalidate_caches()
     gc.collect()
@@ -92,6 +98,7 @@ class ForkServer:
         # Become the parent of orphaned descendants, so that even a daemon process can be killed.
         self.is_subreaper = prctl(PR_SET_CHILD_SUBREAPER, 1)
         self.under_slurm = False
+        self.course = PreloadedCourse()
         self.job: Job | None = None
         self.children: dict[int, int | str] = {}
         self.lifeline: IO[str] | None = None
@@ -101,7 +108,7 @@ class ForkServer:
         os.dup2(2, 1)
 
     def serve(self) -> None:
-        self.reply(warm_up() if self.engine == "fork" else {})
+        self.reply(warm_up(self.course) if self.engine == "fork" else {})
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         pending = b""
         # A process forked by the launcher may hold the pipe open, so watch the parent as well.
@@ -137,6 +144,7 @@ class ForkServer:
         if self.engine == "torchrun":
             self.children[spawn(*agent.command(job, spec), job.engine_log)] = "engine"
             return
+        self.course.forget_if_edited()
         for rank in spec.ranks:
             if (pid := os.fork()) == 0:
                 self.become_rank(job, rank)

@@ -62,6 +62,8 @@ def main(job: Job, rank: int, worker: int | None = None) -> NoReturn:
 
 def run(job: Job, spec: Spec, rank: int) -> dict[str, Any]:
     adopt_environment(spec, rank)
+    if spec.device == "cpu":
+        avoid_wakeup_preemption()
     device = join(job, spec, rank)
     with fake.without_values() if spec.dry_run else contextlib.nullcontext():
         return run_program(job, spec, rank, device)
@@ -193,6 +195,18 @@ def adopt_environment(spec: Spec, rank: int) -> None:
     sys.path[:] = spec.path
     interpreter.see_edited_modules()
     tracebacks.register(spec.sources)
+
+
+def avoid_wakeup_preemption() -> None:
+    """Stop this thread, and those that it starts, from preempting another when they wake up.
+
+    Gloo's socket thread spins while another thread holds a connection's lock. If it has preempted
+    that thread, it wastes a time slice, and small collectives take twice as long. Linux's batch
+    policy prevents this, and leaves the rank's share of the CPU unchanged.
+    """
+    with contextlib.suppress(OSError):  # A sandbox may refuse.
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def join(job: Job, spec: Spec, rank: int) -> torch.device:

@@ -20,7 +20,7 @@ _FOLLOW_FIRST = {
 # These treat each of their tensors separately, so a list may hold tensors on several devices.
 _SEPARATE = {"broadcast_tensors", "grad", "_group_tensors_by_device_and_dtype"}
 # These read any tensor among their arguments as a number, as in `torch.zeros(count)`.
-_FACTORIES = {
+FACTORIES = {
     "arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "randperm",
     "zeros",
 }  # fmt: skip
@@ -56,7 +56,7 @@ def operands(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     """
     if name in _SEPARATE or name.startswith("_foreach_"):
         return None
-    if name in _FACTORIES:
+    if name in FACTORIES:
         return list(tensors_in(kwargs.get("out")))
     tensors = list(tensors_in([args, list(kwargs.values())]))
     if name in _CONVERSIONS:

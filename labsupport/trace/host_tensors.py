@@ -10,7 +10,7 @@ The recorder skips the frames of this package, so watching changes no source lin
 import linecache
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from types import CodeType, FrameType
@@ -21,7 +21,12 @@ import torch.utils._device
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import ProcessGroup
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from labsupport.trace import device_rules, hooks
@@ -32,6 +37,11 @@ from labsupport.trace.source import Owner, callers, owner_of
 
 Marked = TypeVar("Marked")
 _DEVICE_TESTS = {"accelerator", "cuda", "get_backend", "is_cpu", "is_cuda", "nccl"}
+# While no tensor is marked, any other call on a tensor needs inspecting only if it has `device=`.
+_ALWAYS_INSPECTED = {
+    "get device", "_parse_to", "numpy", "__array__", "cpu", "to", "type", "type_as",
+    *device_rules.FACTORIES,
+}  # fmt: skip
 
 
 class WatchedLine(NamedTuple):
@@ -107,7 +117,10 @@ def host_origin(tensor: Tensor) -> WatchedLine | None:
 
 
 def unwatched() -> AbstractContextManager[None]:
-    """Return a context in which tensor operations are not watched, and so cost no extra time."""
+    """Return a context that hides the harness's own tensor operations from every function mode.
+
+    It would also disable `with torch.device(...)`. To run other code, use `HostTensorMode.paused`.
+    """
     return torch._C.DisableTorchFunction()
 
 
@@ -154,13 +167,27 @@ class HostTensorMode(TorchFunctionMode):
         super().__init__()
         self._watched, self._is_exempt = {id(code): code for code in watched}, is_exempt
         self.mistakes = mistakes
+        self._is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within the block, take this mode off the stack. Other function modes keep working."""
+        modes, was_paused = _get_current_function_mode_stack(), self._is_paused
+        _set_modes([mode for mode in modes if mode is not self])
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+            _set_modes(modes)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Enter the mode, and intercept the calls that a `TorchFunctionMode` does not see."""
 
         def in_mode(original: Any, *args: Any, **kwargs: Any) -> Any:
-            with self:  # The mode is off while it handles a call, and `backward` is such a call.
+            # The mode is off while it handles a call, and `backward` is such a call.
+            with nullcontext() if self._is_paused else self:
                 return original(*args, **kwargs)
 
         def communicate(original: Any, recorder: Recorder, call: hooks.Call) -> Any:
@@ -168,7 +195,8 @@ class HostTensorMode(TorchFunctionMode):
             for tensor in filter(is_on_host, tensors):
                 if not asked_for_gloo(ProcessGroup.unbox(call.arguments["process_group"])):
                     self._record(Fault.COMMUNICATED, tensor)
-            return original(recorder, call)
+            with unwatched():
+                return original(recorder, call)
 
         def backward(original: Any, *args: Any) -> Any:
             gradients = original(*args)
@@ -206,6 +234,9 @@ class HostTensorMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, device_rules.name_of(func)
+        is_plain = name not in _ALWAYS_INSPECTED and "device" not in kwargs
+        if is_plain and args and isinstance(args[0], Tensor) and not _places:
+            return func(*args, **kwargs)  # Most calls end here.
         call = partial(func, *args, **kwargs)
         if name == "get device":
             return self._stand_in(call(), _place(args[0]))
@@ -226,7 +257,7 @@ class HostTensorMode(TorchFunctionMode):
             return call()
         place = target or self._combined(name, args, tensors)
         result = call()
-        if target and tensors and isinstance(result, Tensor) and _shares(result, tensors):
+        if target and tensors and shares_memory(result, tensors):
             to_host = isinstance(place, _Host)
             if not (_is_on_device(result) if to_host else is_on_host(result)):
                 return result
@@ -235,7 +266,7 @@ class HostTensorMode(TorchFunctionMode):
         # A getter such as `.grad` returns an existing tensor, which may have a mark already.
         if place is not _Elsewhere.DEVICE or not name.startswith("get "):
             for tensor in tensors_in(result):
-                if not _shares(tensor, tensors):
+                if not shares_memory(tensor, tensors):
                     _put(tensor, place)
         return result
 
@@ -324,9 +355,16 @@ class HostTensorMode(TorchFunctionMode):
             self.mistakes.append(mistake)
 
 
-def _shares(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+def _set_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in _get_current_function_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+def shares_memory(tensor: Any, others: Sequence[Tensor]) -> bool:
     """Whether `tensor` is one of `others`, or a view of one."""
-    if tensor.layout != torch.strided:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         return False
     storage = tensor.untyped_storage()
     return any(x.layout == torch.strided and x.untyped_storage() is storage for x in others)

@@ -17,6 +17,7 @@ from labsupport.checks import (
 from labsupport.checks.groups import Group, GroupResult, SubgroupCase, group_argument, run_in_groups
 from labsupport.checks.trials import call_on, source_line
 from labsupport.checks.verdict import join_phrases
+from labsupport.trace.host_tensors import shares_memory
 
 SEND_RECV_HINT = "Use only point-to-point sends and receives in this exercise."
 CONTIGUOUS_HINT = (
@@ -173,8 +174,7 @@ def run_collective(
     def trial(case: CollectiveCase, group: Group) -> tuple[Any, bool, bool]:
         x = case.input(dist.get_rank(group), dist.get_world_size(group))
         output, is_unchanged = call_on(answer, [x], *group_argument(group))
-        is_view = isinstance(output, Tensor) and output.untyped_storage() is x.untyped_storage()
-        return output, is_unchanged, is_view
+        return output, is_unchanged, shares_memory(output, [x])
 
     subgroup = replace(cases[0], group=(0, 2, 3))
     launches = {size: [*cases, subgroup] if size == 4 else [*cases] for size in ranks}

@@ -23,7 +23,7 @@ from labsupport.checks import (
     random_tensor,
     run_cases,
 )
-from labsupport.checks.devices import current_watch
+from labsupport.checks.devices import without_device_watch
 from labsupport.checks.trials import peak_growth
 from labsupport.checks.verdict import NOT_ON_GPUS
 from labsupport.labs.lab07_recompute_offload import answers
@@ -40,6 +40,7 @@ from labsupport.labs.lab07_recompute_offload.checks.shared import (
     plain,
 )
 from labsupport.trace import Trace
+from labsupport.trace.host_tensors import shares_memory
 
 # The kinds of tensor that autograd saves. Each is made from a tensor that needs no gradient.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -59,11 +60,8 @@ _WEIGHTS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _measure(trial: Callable[[Any], Any], cases: Sequence[Any]) -> list[Result[Any]]:
     """Run the cases on one rank, with the memory meter and without the device watch."""
-    token = current_watch.set(None)
-    try:
+    with without_device_watch():
         return list(run_cases(trial, cases, [1], record="full"))
-    finally:
-        current_watch.reset(token)
 
 
 def _round_trip(answer: Callable[..., Tensor], name: str) -> Tensor:
@@ -207,9 +205,6 @@ def _expect_safe_copies(answer: Callable[..., None]) -> None:
     weight.grad = grad = random_tensor((4,))
     waits = words_used(answer) & {"synchronize", "query"}
 
-    def is_part(x: Any, whole: Tensor) -> bool:
-        return isinstance(x, Tensor) and x.untyped_storage() is whole.untyped_storage()
-
     def is_on_device(x: Tensor) -> bool:
         return x.device is weight.device  # The device watch gives all such tensors one object.
 
@@ -219,11 +214,11 @@ def _expect_safe_copies(answer: Callable[..., None]) -> None:
         if name not in ("to", "copy_", "type_as") or not args:
             return
         source = args[:2][-1] if name == "copy_" else args[0]
-        is_leaving = is_part(source, grad) and is_on_device(source)
+        is_leaving = shares_memory(source, [grad]) and is_on_device(source)
         if is_leaving and kwargs.get("non_blocking") and not waits:
             hint = "The CPU would read the gradient before it arrives. Leave out `non_blocking`."
             raise Wrong(NOT_ON_GPUS, "", hint)
-        has_moment = is_part(source, state) and source.storage_offset() + source.numel() > 4
+        has_moment = shares_memory(source, [state]) and source.storage_offset() + source.numel() > 4
         if has_moment and name != "copy_" and is_on_device(result):
             hint = "Only the gradient and the master weight may move. Update the state on the host."
             raise Wrong("it copies the moments to the device", "", hint)

@@ -27,13 +27,13 @@ from labsupport.checks import (
     random_tensor,
     run_cases,
 )
+from labsupport.checks.devices import without_device_watch
 from labsupport.checks.trials import TIMEOUT_SECONDS, value_error_of
 from labsupport.checks.verdict import expect_keys
 from labsupport.labs.lab18_failures import answers
 from labsupport.launch import RunFailed, torchrun
 from labsupport.parallel.placement import Box
 from labsupport.trace import hooks
-from labsupport.trace.host_tensors import unwatched
 from labsupport.train import faults
 
 Shards = dict[str, tuple[Box, Tensor]]
@@ -227,7 +227,7 @@ def write_checkpoint(folder: Path, files: Sequence[Shards]) -> Path:
 
 def load_on_cpu(answer: Callable[..., Any], folder: Path, boxes: dict[str, Box]) -> Any:
     """Call `answer` without the device watch, which would take a loaded tensor for a GPU's."""
-    with unwatched():
+    with without_device_watch():
         return answer(folder, boxes)
 
 
