@@ -22,7 +22,7 @@ from labsupport.checks.devices import current_watch, without_device_watch
 from labsupport.checks.groups import Group
 from labsupport.checks.trials import calling, is_unchanged, run_quietly
 from labsupport.checks.variations import RANKS, VARIATIONS, Inputs, Partition, Variation
-from labsupport.checks.verdict import NOT_ON_GPUS, Wrong, expect_close
+from labsupport.checks.verdict import DTYPE_HINT, NOT_ON_GPUS, Wrong, expect_close
 from labsupport.launch.world import current_device
 from labsupport.trace.host_tensors import DeviceMistake, Fault, host_origin, is_on_host, unwatched
 
@@ -121,6 +121,8 @@ def expect_conventions(answer: Any, typical: Usage, device: str = "cpu") -> None
                 pairs = trial(variation)
             _compare([pairs], variation, variation)
     except Wrong as wrong:
+        if DTYPE_HINT in str(wrong):
+            raise
         headline = str(wrong).partition("\n")[0]
         hints = [each.hint for each in typical.variations if headline.endswith(f"{each})")]
         raise Wrong(str(wrong), "", *hints) from None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from labsupport.checks.groups import GROUP_HINT, IN_SUBGROUP, Group
 from labsupport.checks.models import randomised
 from labsupport.checks.trials import random_tensor
+from labsupport.checks.verdict import DTYPE_HINT
 from labsupport.model.decoder import seeded
 from labsupport.trace.host_tensors import unwatched
 
@@ -45,7 +46,6 @@ class Variation:
         return self.text
 
 
-_DTYPE = "A result has the dtype of the input, unless the docstring gives another."
 _STRIDED = (
     "`view` and communication need a contiguous tensor, and `clone` and `empty_like` keep the "
     "layout of their argument. Use `reshape`, or start from `x.contiguous()`."
@@ -61,8 +61,8 @@ _PAIRS = ((0, 2), (1, 3))
 # The plain call comes first, so that the hint of a later variation describes what it changes.
 VARIATIONS = (
     Variation("plain", "float64 inputs", ""),
-    Variation("dtype", "float32 inputs", _DTYPE, torch.float32, 1e-3),
-    Variation("dtype", "bfloat16 inputs", _DTYPE, torch.bfloat16, float("inf")),
+    Variation("dtype", "float32 inputs", DTYPE_HINT, torch.float32, 1e-3),
+    Variation("dtype", "bfloat16 inputs", DTYPE_HINT, torch.bfloat16, float("inf")),
     Variation("strided", "inputs that are not contiguous", _STRIDED, strided=True),
     Variation("batch", "a batch of one", "`squeeze()` removes every dimension of size 1.", batch=1),
     Variation("extreme", "values near 2,000", _EXTREME, tolerance=1e-6, offset=2000),

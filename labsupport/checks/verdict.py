@@ -1,6 +1,7 @@
 """How a check rejects an answer: what failed, on which case, and the likely cause."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -14,6 +15,10 @@ from labsupport.trace.host_tensors import unwatched
 
 TOLERANCE = 1e-10  # relative to the largest expected value, in float64
 NOT_ON_GPUS = "it runs on a CPU, but would not on GPUs"
+DTYPE_HINT = (
+    "A result has the dtype of the input, unless the docstring gives another. Look for a "
+    "conversion such as `.float()`, or a new tensor without `dtype=`."
+)
 
 
 class Wrong(Exception):
@@ -70,7 +75,8 @@ def expect_close(
     - `want`: one tensor for all ranks, or a tensor per rank.
     - `case`: the input, for the message. A `Result` describes itself.
     - `mistakes`: maps the explanation of a common mistake to the result that it would give.
-    - `hint`: shown when none of the mistakes matches.
+    - `hint`: shown when none of the mistakes matches. If the dtype is wrong and `hint` is not about
+      dtypes, a general hint about them is shown in its place.
     - `tolerance`: the largest error, relative to the largest expected value.
     """
 
@@ -90,7 +96,11 @@ def expect_close(
         if all(close(got[rank], of(result, rank), tolerance) for rank in wrong)
     )
     where = "every rank" if len(wrong) == len(got) else name_ranks(wrong)
-    evidence = _difference(got[wrong[0]], of(want, wrong[0]), tolerance)
+    value, expected = got[wrong[0]], of(want, wrong[0])
+    evidence = _difference(value, expected, tolerance)
+    is_alike = isinstance(value, Tensor) and value.shape == expected.shape
+    if is_alike and value.dtype != expected.dtype and not re.search(r"dtype|float\d", hint):
+        hint = DTYPE_HINT
     if len(got) == 1:
         raise Wrong(f"{name} is wrong", case, evidence, next(explanations, hint))
     raise Wrong(
@@ -173,11 +183,11 @@ def expect_keys(got: Any, keys: Collection[str], case: object) -> None:
 def explaining(symptom: str, hint: str) -> Iterator[None]:
     """Add `hint` to any `Wrong` from this block whose message contains `symptom`.
 
-    An empty `symptom` matches every message.
+    An empty `symptom` matches every message, except that of a wrong dtype.
     """
     try:
         yield
     except Wrong as verdict:
-        if symptom in str(verdict):
+        if symptom in str(verdict) and (symptom or DTYPE_HINT not in str(verdict)):
             raise Wrong(str(verdict), "", hint) from None
         raise

@@ -43,6 +43,8 @@ PRELOAD = (
     "tqdm.auto",
 )
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+MADV_COLLAPSE = 25
+HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 CANCEL_SECONDS = 20
 
 
@@ -68,8 +70,25 @@ def warm_up(course: PreloadedCourse) -> dict[str, bool]:
     gc.collect()
     # Otherwise each rank's garbage collector would write to every inherited page, and so copy it.
     gc.freeze()
+    use_huge_pages()
     safe = threading.active_count() == 1
     return {"cpu": safe, "cuda": safe and torch.cuda.is_available() and child_can_use_cuda()}
+
+
+def use_huge_pages() -> None:
+    """Move this process's heap into huge pages, so that a fork copies far smaller page tables.
+
+    A rank that writes to such a page still copies only 4 KB. Linux before 6.1 refuses the request.
+    """
+    with contextlib.suppress(OSError, psutil.Error):
+        if sys.platform != "linux" or "[never]" in HUGE_PAGE_SETTING.read_text():
+            return
+        madvise = ctypes.CDLL(None).madvise
+        for region in psutil.Process().memory_maps(grouped=False):
+            # Collapsing a region that is mostly untouched would allocate the rest of it.
+            if region.path in ("[heap]", "[anon]") and region.anonymous > 0.75 * region.size:
+                start = int(region.addr.partition("-")[0], 16)
+                madvise(ctypes.c_void_p(start), ctypes.c_size_t(region.size), MADV_COLLAPSE)
 
 
 def child_can_use_cuda() -> bool:

@@ -275,6 +275,9 @@ class HostTensorMode(TorchFunctionMode):
         if not tensors:
             default = torch.utils._device.CURRENT_DEVICE  # set by `with torch.device(...)`
             return self._host() if default is None else self._named(default)
+        places = [_place(tensor) for tensor in tensors]
+        if all(place is _Elsewhere.DEVICE for place in places):
+            return _Elsewhere.DEVICE
         wrong = device_rules.misplaced(name, args, tensors, is_on_host, _is_on_device)
         if wrong is not None:
             if self._frame():
@@ -282,7 +285,6 @@ class HostTensorMode(TorchFunctionMode):
                 return _Elsewhere.UNKNOWN
             # A check may compare the two. If it computes with them, the mark reaches its results.
             return _place(wrong) if host_origin(wrong) else _Elsewhere.DEVICE
-        places = [_place(tensor) for tensor in tensors]
         for tensor, place in zip(tensors, places, strict=True):
             if isinstance(place, _Host) and (tensor.ndim or name == "stack"):
                 return place

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from answers import accepts, rejects
 
 from labsupport import CheckFailed, check
-from labsupport.checks import Wrong
+from labsupport.checks import Wrong, expect_close, explaining
 from labsupport.checks.conventions import USAGES, expect_conventions, usage
-from labsupport.checks.devices import DeviceWatch, watching_devices
+from labsupport.checks.devices import DeviceWatch, watching_devices, without_device_watch
+from labsupport.checks.verdict import DTYPE_HINT
 from labsupport.launch import gpus
 from labsupport.parallel import ring_shift
 from labsupport.trace.host_tensors import Fault
@@ -202,7 +203,7 @@ def test_an_answer_that_follows_the_conventions_passes(typical):
         ("sorts a list", "it changes its input `rows`"),
         ("returns a view", "the copy shares memory with its input `x`"),
         ("rounds to float32", "float64 inputs.*passes through float32"),
-        ("returns float64", "float32 inputs.*its dtype is torch.float64"),
+        ("returns float64", r"float32 inputs.*its dtype is torch.float64[^\n]*\n[^\n]*`dtype=`.$"),
         ("needs contiguous inputs", "not contiguous.*Use `reshape`"),
         ("squeezes", r"a batch of one.*its shape is \(\)"),
         ("assumes a positive maximum", "values near -2,000.*NaN or infinite"),
@@ -216,6 +217,43 @@ def test_an_answer_that_follows_the_conventions_passes(typical):
 def test_each_convention_is_enforced(typical, mistake, message):
     with pytest.raises(Wrong, match=f"(?s){message}"):
         examine(mistake, typical)
+
+
+@pytest.mark.parametrize(
+    ("got", "hint", "ending"),
+    [
+        (torch.ones(2), "Sum the chunks.", DTYPE_HINT),
+        (torch.ones(2), "Keep lse in float32.", "Keep lse in float32."),
+        (torch.ones(3), "Sum the chunks.", "Sum the chunks."),
+        (torch.zeros(2).double(), "Sum the chunks.", "Sum the chunks."),
+    ],
+)
+def test_a_wrong_dtype_ends_with_a_hint_about_dtypes(got, hint, ending):
+    with pytest.raises(Wrong) as verdict:
+        expect_close("the sum", [got], torch.ones(2).double(), "", hint=hint)
+    assert str(verdict.value).endswith(ending)
+
+
+def test_a_hint_for_any_verdict_is_not_added_to_a_wrong_dtype():
+    with pytest.raises(Wrong) as verdict, explaining("", "Sum the chunks."):
+        expect_close("the sum", [torch.ones(2)], torch.ones(2).double(), "")
+    assert str(verdict.value).endswith(DTYPE_HINT)
+
+
+def test_the_watch_pauses_in_both_passes_and_then_resumes():
+    def answer(x):
+        x.register_hook(lambda grad: grad + torch.zeros(2))
+        (x + torch.zeros(2)).sum().backward()
+
+    mistakes = []
+    with DeviceWatch(answer, None).in_this_process(mistakes):
+        with without_device_watch():
+            answer(torch.ones(2, requires_grad=True))
+            with torch.device("meta"):
+                assert torch.ones(2).is_meta
+        assert mistakes == []
+        answer(torch.ones(2, requires_grad=True))
+    assert [mistake.fault for mistake in mistakes] == [Fault.MIXED]
 
 
 def test_a_misspelt_variation_is_refused():
