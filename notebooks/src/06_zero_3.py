@@ -626,8 +626,9 @@ assert reordered.values[1] == {"layer 1": [2, 10], "layer 0": [10, 2]}
 # > and 2,500 across nodes. With fewer tokens, turn off resharding if the weights fit, or split the
 # > layers themselves (labs 08 and 10).
 #
-# The core of the lab ends here. Lab 07 reduces the memory that ZeRO does not shard: the
-# activations.
+# The core of the lab ends here. In [project 20](20_project_data_parallel.ipynb), you combine your
+# DDP and your three ZeRO stages into a trainer of your own. Lab 07 reduces the memory that ZeRO
+# does not shard: the activations.
 
 # %% [markdown]
 # ## Extension A: Prefetching

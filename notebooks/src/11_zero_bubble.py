@@ -622,8 +622,9 @@ assert eager.slots[0][4].start - eager.slots[0][3].end == 12
 # > equal times, its bubble is zero only if messages take no time and no rank waits at the optimizer
 # > step.
 #
-# The core of the lab ends here. Lab 12 splits a long sequence over the ranks, inside attention
-# itself.
+# The core of the lab ends here. This lab ran your schedules on the course's `Trainer`, and in
+# [project 21](21_project_3d.ipynb) you build a trainer of your own that runs them. Lab 12 splits a
+# long sequence over the ranks, inside attention itself.
 
 # %% [markdown]
 # ## Extension A: Published bubbles and schedule search

@@ -624,7 +624,9 @@ plots.explore(draw, order=orders, gpus_per_node=[1, 2, 4, 8])
 # In PyTorch, `init_device_mesh` creates a `DeviceMesh`, and `mesh.get_group("tp")` corresponds to
 # your `grid_group`.
 #
-# The core of the lab ends here. Lab 15 chooses the degrees, from estimates of memory and step time.
+# The core of the lab ends here. This lab trained with the course's `Trainer`, and in
+# [project 22](22_project_5d.ipynb) you build a 5D trainer from your own answers. Lab 15 chooses the
+# degrees, from estimates of memory and step time.
 
 # %% [markdown]
 # ## Extension A: The layouts of Llama 3 and DeepSeek-V3

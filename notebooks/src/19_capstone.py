@@ -5,6 +5,10 @@
 # and its loss can fall even when the run has a bug. In this lab you take one job from a budget to
 # exported weights. You choose the layout, and you test every phase yourself.
 #
+# The job runs on the course's `Trainer`, which does not use your answers from other labs. You build
+# a trainer from those in [project 22](22_project_5d.ipynb). If you have done that project,
+# extension E runs the same job on your own framework.
+#
 # After this lab you can:
 #
 # - choose a layout that meets a budget, and predict its memory and communication volume;
@@ -12,7 +16,7 @@
 # - train with two kinds of parallelism, and verify the exported model;
 # - submit the job with `torchrun` or Slurm, and report on it.
 #
-# The extensions cover the cost of more GPUs, a bug in an export, exporting with PyTorch, and
+# The other extensions cover the cost of more GPUs, a bug in an export, exporting with PyTorch, and
 # inference.
 #
 # **Needs:** about 90 minutes for the core, and two more hours for the report. It uses 4 ranks. No
@@ -589,7 +593,8 @@ else:
 # ## 6. The report
 #
 # Write two pages about one run, with SmolLM2 if you can download it. A wrong prediction that you
-# explain earns as many points as a correct one.
+# explain earns as many points as a correct one. You may use your own framework for the run, as in
+# extension E.
 #
 # - **Plan (20 points).** Give your layout, its cost and your reasons. Name two layouts that you
 #   rejected, and compare your choice with the planner's.
@@ -819,6 +824,39 @@ assert all(row[4] > 10 * row[3] for row in rows) and not rows[-1][2]
 # - **Pipeline parallelism** adds memory and throughput, but each token still visits every stage.
 # - **Tensor parallelism** reduces the time per token, because the GPUs read their shards in
 #   parallel. Its all-reduces are small, so their latency matters more than their size.
+
+# %% [markdown]
+# ## Extension E: The same job on your own framework
+#
+# After [project 22](22_project_5d.ipynb), you can run this job with the trainer that you wrote. In
+# a terminal in this folder, export your answers as a repository:
+#
+# ```sh
+# labsupport framework . ../my-framework
+# cd ../my-framework
+# ```
+#
+# Its `train.py` starts from the same weights as `labsupport train`, and reads the same batches. The
+# next cell prints a pilot of your layout for each program. Run both in the new folder.
+
+# %%
+from labsupport.cost import train_command
+
+options = train_command(name, layout, "float32").removeprefix("labsupport train ") + " --steps 10"
+print(f"labsupport train {options} --log course.jsonl")
+print(f"torchrun --standalone --nproc-per-node 4 -- train.py {options} --log mine.jsonl")
+
+# %% [markdown]
+# If `train.py` rejects an option, such as `--recompute`, remove it from both commands. Then compare
+# the two logs:
+#
+# - `loss` and `grad_norm` should agree to about four digits at every step. If they do not, run the
+#   checks of project 22. They search for the smallest layout that fails.
+# - `tokens_per_second` may differ. Which program is faster, and which part of the step explains it?
+#
+# To fine-tune and keep the model, add `--data corpus.txt --export tuned`, and raise `--steps`. In
+# your report, give the comparison of the logs under "Correctness", and say which answers are yours.
+# Your framework saves no checkpoints, so also say what a failure would cost (lab 18).
 
 # %% [markdown]
 # ## Problems

@@ -6,6 +6,10 @@
 # You run each technique on real processes. A check then tells you whether your code computes the
 # same result as a single device, and whether its communication and memory match the theory.
 #
+# **You finish with a training framework of your own.** In three projects, you combine your answers
+# into one trainer with data, tensor, pipeline, context and expert parallelism. You then export it as
+# a repository that runs without this course, and that can fine-tune a pretrained model.
+#
 # You should know Python, PyTorch and what a transformer is. You do not need experience with
 # `torch.distributed`, and you do not need a GPU.
 #
@@ -20,7 +24,8 @@
 #
 # Each lab has a **core**, which takes about 90 minutes and ends with a summary. The extensions and
 # problems after it are optional. You can run any lab without running another one first. However, a
-# lab uses ideas from the labs in the last column, so study those before it.
+# lab uses ideas from the labs in the last column, so study those before it. The projects are
+# numbered 20 to 22, and each is listed after the labs that it needs.
 #
 # | Lab | The question | After |
 # | --- | --- | --- |
@@ -33,16 +38,19 @@
 # | [04 Data parallelism (DDP)](04_data_parallel.ipynb) | How can many GPUs train one model faster, and what limits the speedup? | 02, 03 |
 # | [05 ZeRO stages 1 and 2](05_zero_1_2.ipynb) | How can the ranks avoid storing identical optimizer states and gradients? | 04 |
 # | [06 ZeRO stage 3 (FSDP)](06_zero_3.ipynb) | How can a rank train a model whose weights do not fit in its memory? | 05 |
+# | [20 Project: a data-parallel trainer](20_project_data_parallel.ipynb) | How can one training loop run your DDP and all three of your ZeRO stages? | 06 |
 # | [07 Activation checkpointing and offloading](07_recompute_offload.ipynb) | What can you do when the activations do not fit, and what does it cost? | 03 |
 # | **Split the model or the sequence** | | |
 # | [08 Tensor parallelism](08_tensor_parallel.ipynb) | How can several ranks compute one layer together, on the same tokens? | 06 |
 # | [09 Sequence parallelism](09_sequence_parallel.ipynb) | How can we also split the activations that tensor parallelism replicates? | 08 |
 # | [10 Pipeline parallelism](10_pipelines.ipynb) | If each rank has different layers, how can all the ranks work at the same time? | 04 |
 # | [11 Zero-bubble pipeline parallelism](11_zero_bubble.ipynb) | Which computation can be delayed, so that it fills a pipeline's idle time? | 06, 10 |
+# | [21 Project: a 3D trainer](21_project_3d.ipynb) | How do your data, tensor and pipeline parallelism work together in one step? | 09, 11, 20 |
 # | [12 Context parallelism (ring attention)](12_ring_attention.ipynb) | How can ranks compute exact attention when each has only part of the sequence? | 04, 07 |
 # | [13 Expert parallelism (mixture of experts)](13_expert_parallel.ipynb) | How does each token reach its experts when they are on other ranks? | 06 |
 # | **Combine the techniques** | | |
 # | [14 Combining parallelisms on a device mesh](14_composition.ipynb) | How do several kinds of parallelism share one set of ranks? | 09, 10, 12, 13 |
+# | [22 Project: a 5D framework](22_project_5d.ipynb) | Can your own code train with all five kinds of parallelism, and how fast can you make it? | 14, 21 |
 # | [15 Choosing a parallelism layout](15_planning.ipynb) | How do you choose a layout before you run anything, and how accurate is the estimate? | 14 |
 # | [16 Case studies of large training runs](16_case_studies.ipynb) | What can you calculate from a training report, and why did its authors choose their layout? | 15 |
 # | **Real clusters** | | |
@@ -72,9 +80,22 @@
 # not a measurement.
 
 # %% [markdown]
+# ## How a project works
+#
+# A project reads your answers from the other notebooks in this folder, so **save those notebooks
+# first**. It shows which answers are yours. If you skipped an exercise, its reference answer stands
+# in. You write the code that connects the parts, and the checks compare your trainer with a single
+# device.
+#
+# Each project ends with a challenge, in which you choose a layout for a given model and cluster.
+# Your **score** is the projected step time and the measured peak memory, and it can earn a bronze,
+# silver or gold medal. It counts only if your result equals a single device's. After project 22,
+# `labsupport framework` [exports your code](../docs/framework.md) as a repository.
+
+# %% [markdown]
 # ## Conventions for every answer
 #
-# Later labs build on your answers, so they must work in more than the simplest case. Every check
+# The projects build on your answers, so they must work in more than the simplest case. Every check
 # tests these conventions, unless the exercise's docstring says something different.
 #
 # | Convention | How to follow it |
@@ -104,7 +125,7 @@
 # | You want to start a lab again | Rename the notebook, and run `labsupport init .` in its folder to get a new copy. Your work is never overwritten. |
 # | There is a notebook that ends in `.new.ipynb` | The course was updated after you started that lab. This is the new edition, with a copy of your answers. Your own notebook is unchanged. |
 #
-# To list the exercises that you have passed, run `labsupport progress` in a terminal in this folder.
+# To list your passed exercises and your scores, run `labsupport progress` in a terminal in this folder.
 
 # %% [markdown]
 # ## The manual
@@ -120,5 +141,6 @@
 # | [Pipeline schedules](../docs/schedules.md) | Write, validate and time a schedule of your own |
 # | [Estimating and planning](../docs/planning.md) | Estimate the memory and step time of a large job |
 # | [Training](../docs/training.md) and [Checkpoints](../docs/checkpoints.md) | Train, resume and export a model from the command line |
+# | [Your framework](../docs/framework.md) | Load your answers into a project, and export them as a repository |
 # | [Dry runs](../docs/dry-runs.md) | Trace a model that is too large for your machine |
 # | [Beyond one machine](../docs/clusters.md) | Run a cell on several nodes, or through Slurm |

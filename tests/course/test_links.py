@@ -8,10 +8,13 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from labsupport.checks.registry import exercises
+
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = ROOT / "notebooks"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(NOTEBOOKS.glob("*.ipynb"))]
 LABS = sorted(path.name for path in NOTEBOOKS.glob("[0-9]*.ipynb"))
+PROJECTS = [name[:2] for name in LABS if "_project_" in name]
 
 
 def prose(page):
@@ -68,10 +71,21 @@ def test_a_broken_link_is_noticed(tmp_path):
     assert list(broken_links(notebook)) == ["a.md"]
 
 
-def test_the_contents_list_every_lab_in_order():
+def test_the_contents_list_every_lab_after_those_it_builds_on():
     rows = re.findall(r"(?m)^\| \[(\d\d) [^]]*\]\((\S+)\)", prose(NOTEBOOKS / "contents.ipynb"))
-    assert rows == [(name[:2], name) for name in LABS]
-    assert all(earlier < lab for lab, after in builds_on().items() for earlier in after)
+    assert sorted(rows) == [(name[:2], name) for name in LABS]
+    order = [number for number, _ in rows]
+    labs = [number for number in order if number not in PROJECTS]
+    assert labs == sorted(labs)
+    assert all(builds_on()[lab] <= set(order[:at]) for at, lab in enumerate(order))
+    # A project comes as soon as it can.
+    assert all(order[order.index(project) - 1] in builds_on()[project] for project in PROJECTS)
+
+
+def test_the_readme_has_the_order_of_the_contents_and_the_number_of_exercises():
+    readme = prose(ROOT / "README.md")
+    assert re.findall(r"(?m)^\| \**\[(\d\d) ", readme) == list(builds_on())
+    assert re.findall(r"(\d+)\s+exercises", readme) == [str(len(exercises()))]
 
 
 def test_the_glossary_has_terms_from_every_lab():
@@ -80,11 +94,11 @@ def test_the_glossary_has_terms_from_every_lab():
 
 
 @pytest.mark.parametrize("path", ["Two weeks", "Six weeks", "A full term"])
-def test_a_teaching_path_takes_a_lab_after_those_it_builds_on(path):
+def test_a_teaching_path_respects_prerequisites_and_ends_in_a_project(path):
     section = prose(ROOT / "docs" / "teaching.md").split(f"### {path}\n")[1].split("\n#")[0]
     taught = re.findall(r"\d\d", " ".join(re.findall(r"(?m)^\| \d+ \|([^|]*)\|", section)))
-    assert taught
+    assert taught[-1] in PROJECTS
     for at, lab in enumerate(taught):
         assert builds_on()[lab] <= set(taught[:at]), lab
     if path == "A full term":
-        assert taught == [name[:2] for name in LABS]
+        assert sorted(taught) == [name[:2] for name in LABS]

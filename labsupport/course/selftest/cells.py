@@ -12,8 +12,8 @@ from labsupport.course.labs import find_labs, shipped_labs
 START_UP = "start-up"
 # A run that is cut short should already have covered the most. First come: launching, streams
 # and DDP, pipelines, recorded waits, all axes together, ZeRO-3, CUDA's attention kernels, offload,
-# all-to-all, checkpoints, and the trainer.
-FIRST = ("00", "04", "10", "17", "14", "06", "12", "07", "13", "18", "19")
+# all-to-all, checkpoints, the trainer, and the student's framework.
+FIRST = ("00", "04", "10", "17", "14", "06", "12", "07", "13", "18", "19", "22")
 
 _ALL_REDUCE = """
 x = torch.ones(1, device=device)

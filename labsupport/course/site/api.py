@@ -8,7 +8,9 @@ from labsupport import labs
 from labsupport.moved_names import NAMES
 
 PAGE = "docs/api"
-PACKAGES = "checks plots specs model parallel schedules cost train trace launch experiments"
+PACKAGES = (
+    "checks plots specs model parallel schedules cost train framework trace launch experiments"
+)
 
 
 def public_modules() -> list[str]:

@@ -39,12 +39,13 @@ def _adapt(app: Sphinx, page: str, source: list[str]) -> None:
 
 
 def _sidebar(course: Path, readme: str) -> str:
-    """Every page: the labs by number, and the manual in the order of the README's last links."""
+    """Every page. The labs and the manual are in the order of the README's last links to them."""
     notebooks = sorted(f"notebooks/{path.name}" for path in course.glob("notebooks/[!.]*.ipynb"))
     labs = [name for name in notebooks if Path(name).name[0].isdecimal()]
     first = [name for name in notebooks if Path(name).stem == "contents"]
     manual = sorted(f"docs/{path.name}" for path in course.glob("docs/[!.]*.md"))
-    manual.sort(key=lambda name: readme.rfind(f"({name})") if name in readme else len(readme))
+    for pages in (labs, manual):
+        pages.sort(key=lambda name: readme.rfind(f"({name})") if name in readme else len(readme))
     parts = {
         "The labs": first + labs,
         "Reference": [name for name in notebooks if name not in first + labs],
