@@ -23,6 +23,7 @@ from labsupport.labs.lab05_zero_1_2.answers import (
     zero2_step,
 )
 from labsupport.labs.lab06_zero_3.answers import Zero3Unit, prefetch
+from labsupport.labs.lab20_project_data_parallel.challenge import CHALLENGE
 from labsupport.model import IGNORE, Transformer, summed_loss
 from labsupport.specs import Layout
 
@@ -143,3 +144,8 @@ class DataParallelTrainer:
         total = torch.stack(terms).sum()
         dist.all_reduce(total)
         return total.item(), self.optimizer.norm
+
+
+def data_parallel_entry(model: Transformer, recipe: Recipe) -> DataParallelTrainer:
+    """Return a trainer whose layout reaches the challenge's gold target."""
+    return DataParallelTrainer(model, CHALLENGE.layout(dp=4, zero=2, micro_batch=2), recipe)
