@@ -44,6 +44,15 @@ def old_attributes(module: ModuleType) -> set[str]:
     return set(_OLD_ATTRIBUTES.get(module.__name__, ()))
 
 
+def new_location(module: ModuleType, name: str) -> list[str]:
+    """The path and the name that a released attribute of `module` has now, or an empty list.
+
+    The name is empty if the attribute is a submodule.
+    """
+    new = _OLD_ATTRIBUTES.get(module.__name__, {}).get(name)
+    return new.split(":") if new else []
+
+
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
 

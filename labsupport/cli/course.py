@@ -66,6 +66,18 @@ def add_commands(commands: Commands) -> None:
         "--check", action="store_true", help="run the checks as grading does; slower"
     )
 
+    framework = add_command(
+        commands,
+        "framework",
+        _framework,
+        "Write your answers as a repository that trains without the course. Your edits there are "
+        "never overwritten.",
+    )
+    framework.add_argument("labs", type=Path, metavar="LABS", help="the folder of your notebooks")
+    framework.add_argument(
+        "out", type=Path, metavar="OUT", help="a new folder, or one that this command wrote"
+    )
+
     course = add_command(
         commands, "course", _course, "Build an nbgrader course from the labs, or add labs to one."
     )
@@ -177,6 +189,13 @@ def _progress(args: argparse.Namespace) -> int:
     from labsupport.course.progress import progress
 
     progress(args.folder.expanduser(), args.labs, check=args.check)
+    return 0
+
+
+def _framework(args: argparse.Namespace) -> int:
+    from labsupport.course.framework.export.command import export_framework
+
+    export_framework(args.labs.expanduser(), args.out.expanduser())
     return 0
 
 

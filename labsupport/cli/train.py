@@ -21,7 +21,7 @@ def add_commands(commands: Commands) -> None:
 
 def _train(args: argparse.Namespace) -> int:
     layout = Layout(**given(args, Layout))
-    model = _model(args.model)
+    model = resolve_model(args.model)
     model["config"] = replace(model["config"], capacity_factor=args.capacity_factor)
 
     from labsupport.launch import current_device, join_world, torchrun
@@ -47,7 +47,7 @@ def _train(args: argparse.Namespace) -> int:
     return 0
 
 
-def _model(name: str) -> dict[str, Any]:
+def resolve_model(name: str) -> dict[str, Any]:
     """Resolve `--model` to the job's `config` and, if it names weights, `pretrained`."""
     path = Path(name).expanduser()
     if name in MODELS:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from labsupport.specs import SpecError
 
 Outcome = Literal["new", "updated", "current", "kept"]
+SyncOutcome = Outcome | Literal["deleted", "removed", "left over"]
 
 _RECORD = ".labsupport.json"
 _RECORD_VERSION = 2  # Version 1 has no checksums of cell metadata.
@@ -38,15 +39,55 @@ def copy_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, Outcome]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        copied = _read_record(folder)
+        copied = _read_record(folder / _RECORD)
         outcomes = {name: _copy(content, folder, name, copied) for name, content in files.items()}
-        record = {"version": _RECORD_VERSION, **copied._asdict()}
-        write_atomically(folder / _RECORD, json.dumps(record, indent=1).encode())
+        _write_record(folder / _RECORD, copied)
     except OSError as error:
         raise SpecError(
             f"Cannot copy the labs to {folder}: {error.strerror}. Name a folder you can write to."
         ) from None
     return outcomes
+
+
+def sync_folder(record: Path, files: Mapping[str, bytes]) -> dict[str, SyncOutcome]:
+    """Like `copy_files`, for a folder in which `files` replace all that an earlier call wrote.
+
+    `record` is the file in that folder that holds the checksums. A file that the user has "deleted"
+    is not written again, unless they have emptied the folder. A file that is no longer in `files`
+    is "removed" if it is unchanged, and otherwise "left over". Raises `OSError` if writing fails.
+    """
+    folder, copied, unchanged = record.parent, _read_record(record), unchanged_files(record)
+    if not any((folder / name).exists() for name in copied.sha256 if not name.startswith(".")):
+        copied = _Checksums({n: copied.sha256[n] for n in unchanged}, copied.cell_metadata)
+    _write_record(record, copied)  # If writing is interrupted, the folder is still recognised.
+    outcomes: dict[str, SyncOutcome] = {}
+    try:
+        for name, content in files.items():
+            is_deleted = name in copied.sha256 and not os.path.lexists(folder / name)
+            outcomes[name] = "deleted" if is_deleted else _copy(content, folder, name, copied)
+        for name in sorted(copied.sha256.keys() - files.keys()):
+            if name in unchanged:
+                (folder / name).unlink()
+                outcomes[name] = "removed"
+            elif (folder / name).exists():
+                outcomes[name] = "left over"
+            del copied.sha256[name]
+            copied.cell_metadata.pop(name, None)
+    finally:
+        _write_record(record, copied)
+    return outcomes
+
+
+def unchanged_files(record: Path) -> set[str]:
+    """The files in the folder of `record` that are still as they were last written."""
+    folder, copied, found = record.parent.resolve(), _read_record(record), set()
+    for name in copied.sha256:
+        path = folder / name
+        with contextlib.suppress(OSError):
+            is_inside = path.resolve() == path and path.is_relative_to(folder)  # not by a link
+            if is_inside and _is_unchanged(path.read_bytes(), name, copied):
+                found.add(name)
+    return found
 
 
 def _copy(content: bytes, folder: Path, name: str, copied: _Checksums) -> Outcome:
@@ -87,13 +128,18 @@ def _is_unchanged(present: bytes, name: str, copied: _Checksums) -> bool:
     return True
 
 
-def _read_record(folder: Path) -> _Checksums:
+def _read_record(path: Path) -> _Checksums:
     """With no readable record, every notebook that differs counts as the student's work."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        record = json.loads((folder / _RECORD).read_bytes())
+        record = json.loads(path.read_bytes())
         if record["version"] in (1, _RECORD_VERSION):
             return _Checksums(dict(record["sha256"]), dict(record.get("cell_metadata", {})))
     return _Checksums({}, {})
+
+
+def _write_record(path: Path, copied: _Checksums) -> None:
+    record = {"version": _RECORD_VERSION, **copied._asdict()}
+    write_atomically(path, json.dumps(record, indent=1).encode())
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from math import isqrt, lcm
+from typing import Protocol
 
-from labsupport.specs.architecture import Architecture
 from labsupport.specs.errors import SpecError, require_counts
-from labsupport.specs.model import ModelConfig
 
 CHOICES = {
     "zero": (0, 1, 2, 3),
@@ -14,6 +13,16 @@ CHOICES = {
     "recompute": ("none", "selective", "full"),
     "offload": ("none", "optimizer", "disk", "activations"),
 }
+
+
+class PartitionedSizes(Protocol):
+    """The sizes of a model that a layout must divide. A `ModelConfig` has them."""
+
+    @property
+    def kv_heads(self) -> int: ...
+
+    @property
+    def experts(self) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +96,7 @@ class Layout:
         self._check_batch()
         self._check_sequence()
 
-    def check(self, config: ModelConfig | Architecture) -> None:
+    def check(self, config: PartitionedSizes) -> None:
         """Raise `SpecError` if this layout cannot partition the model `config`."""
         check_heads(config.kv_heads, self.tp)
         if self.cp_attention == "all-to-all":

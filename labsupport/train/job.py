@@ -35,15 +35,7 @@ class TrainingJob:
 
     def text(self) -> Text:
         """Read and tokenize the training text, and check that it fits the layout and the model."""
-        text = (self.pretrained.text if self.pretrained else Text)(read_text(self.data))
-        text.check_length(self.layout.seq_len)
-        if (largest := int(text.tokens.max())) >= self.config.vocab:
-            raise SpecError(
-                f"The text has token {largest}, but the model's vocabulary size is only "
-                f"{self.config.vocab}. A model without a tokenizer reads bytes, so it needs a "
-                "vocabulary size of 256."
-            )
-        return text
+        return training_text(self.data, self.pretrained, self.config, self.layout.seq_len)
 
     def check(self) -> None:
         """Raise `SpecError` if the job cannot run. Call this before starting any rank."""
@@ -53,12 +45,32 @@ class TrainingJob:
         if self.checkpoint_every and not self.checkpoint:
             raise SpecError("--checkpoint-every needs --checkpoint, the folder to save in.")
         for folder in filter(None, (self.checkpoint, self.export)):
-            nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-                raise SpecError(f"Cannot write in {folder}. Name a folder that you can write to.")
+            check_writable(folder)
         if self.checkpoint and (found := checkpoints(self.checkpoint)):
             Manifest.read(found[-1], self.config)
         if self.export:
             check_export(self.config, self.export)
         if self.log:
             check_log(self.log)
+
+
+def training_text(
+    path: Path | None, pretrained: Pretrained | None, config: ModelConfig, seq_len: int
+) -> Text:
+    """Read and tokenize the text at `path`. Raise `SpecError` if the model cannot train on it."""
+    text = (pretrained.text if pretrained else Text)(read_text(path))
+    text.check_length(seq_len)
+    if (largest := int(text.tokens.max())) >= config.vocab:
+        raise SpecError(
+            f"The text has token {largest}, but the model's vocabulary size is only "
+            f"{config.vocab}. A model without a tokenizer reads bytes, so it needs a "
+            "vocabulary size of 256."
+        )
+    return text
+
+
+def check_writable(folder: Path) -> None:
+    """Raise `SpecError` unless `folder` is a folder that can be written to, or can be created."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise SpecError(f"Cannot write in {folder}. Name a folder that you can write to.")

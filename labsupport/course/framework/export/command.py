@@ -1,0 +1,122 @@
+"""Checking the two folders, writing the exported project, and reporting what happened."""
+
+import ast
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from labsupport.checks.registry import exercises
+from labsupport.course.copying import SyncOutcome, sync_folder, unchanged_files
+from labsupport.course.framework.export.course_code import COURSE
+from labsupport.course.framework.export.imports import PACKAGE, Import, imports_in
+from labsupport.course.framework.export.linking import Linker
+from labsupport.course.framework.export.repository import file_name, module_name, repository_files
+from labsupport.course.framework.export.text import parse
+from labsupport.course.framework.sources import LabModule, lab_of, read_modules
+from labsupport.specs import SpecError
+
+RECORD = ".labsupport-framework.json"
+_MEANINGS = {
+    "updated": "updated: you had not changed it",
+    "removed": "removed: nothing needs it now",
+    "kept": "kept: it has your edits",
+    "deleted": "not written: you deleted it",
+    "left over": "kept: it has your edits, but it is no longer generated",
+}
+
+
+def export_framework(folder: Path, out: Path) -> None:
+    """Write the answers in the notebooks of `folder` as a repository in `out`."""
+    try:
+        _check_folders(folder, out)
+        # The student's own files must still find what they import after this update.
+        imports = list(_imports_in_edited_files(out))
+    except OSError as error:
+        raise SpecError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    wanted = {"Trainer5D"} | {i.name for i in imports if i.name and _is_answer(i.module, i.name)}
+    labs, linker = read_modules(folder, wanted), Linker(folder)
+    files = repository_files(labs, linker, [i for i in imports if i.module.startswith(COURSE)])
+    try:
+        outcomes = sync_folder(out / RECORD, {name: text.encode() for name, text in files.items()})
+    except OSError as error:
+        raise SpecError(
+            f"Cannot write the project in {out}: {error.strerror}. Name a folder that you can "
+            "write to."
+        ) from None
+    _report_answers(labs)
+    for warning in linker.warnings:
+        print(f"Warning: {warning}")
+    _report_files(outcomes, out)
+
+
+def _check_folders(folder: Path, out: Path) -> None:
+    if not folder.is_dir():
+        raise SpecError(f"{folder} is not a folder. Name the folder that has your notebooks.")
+    if not any(path.suffix == ".ipynb" for path in folder.iterdir()):
+        raise SpecError(
+            f"{folder} has no labs. Name the folder that has your notebooks, which `labsupport "
+            "init` created."
+        )
+    if not os.path.lexists(out):
+        return
+    if not out.is_dir():
+        raise SpecError(f"{out} is not a folder. Name a new folder for the project.")
+    if out.samefile(folder):
+        example = shlex.quote(str(folder / "my-framework"))
+        raise SpecError(f"{out} is the folder of your labs. Name a new folder, such as {example}.")
+    others = sorted(path.name for path in out.iterdir() if not path.name.startswith("."))
+    if others and not (out / RECORD).is_file():
+        raise SpecError(
+            f"{out} has other files, such as {others[0]}, and no {RECORD} from an earlier export. "
+            "Name a new or empty folder."
+        )
+
+
+def _imports_in_edited_files(out: Path) -> Iterator[Import]:
+    """What the files that the student has edited or added import from the exported package."""
+    unchanged = unchanged_files(out / RECORD)
+    for pattern in ("*.py", f"{PACKAGE}/**/*.py", "tests/**/*.py"):
+        for path in out.glob(pattern):
+            if path.is_file() and path.relative_to(out).as_posix() not in unchanged:
+                with contextlib.suppress(OSError, SyntaxError, ValueError):
+                    nodes = ast.walk(parse(path.read_text(encoding="utf-8-sig")))
+                    yield from (i for n in nodes for i in imports_in(n) if i.package == PACKAGE)
+
+
+def _is_answer(module: str, name: str) -> bool:
+    return name in exercises() and module == module_name(lab_of(name))
+
+
+def _report_answers(labs: Sequence[LabModule]) -> None:
+    for lab in labs:
+        origin = (lab.notebook or lab.lab).name + ("" if lab.notebook else ", which was not found")
+        print(f"{file_name(module_name(lab.lab))}, from {origin}")
+        for title, is_own in (("yours", True), ("stand-ins", False)):
+            if names := [name for name, own in lab.answers.items() if own == is_own]:
+                print(f"  {title}: {', '.join(names)}")
+    written = [own for lab in labs for own in lab.answers.values()]
+    print(f"\n{sum(written)} of the {len(written)} answers are yours.")
+    if not all(written):
+        print("To replace a stand-in, write that answer, save the lab, and run this command again.")
+
+
+def _report_files(outcomes: Mapping[str, SyncOutcome], out: Path) -> None:
+    results = list(outcomes.values())
+    written = results.count("new") + results.count("updated")
+    print(f"\nWrote {written} of the project's {len(results)} files in {out}.")
+    for name, outcome in outcomes.items():
+        if outcome in _MEANINGS:
+            print(f"  {name:40} {_MEANINGS[outcome]}")
+    if {"kept", "deleted"} & set(results):
+        print(
+            "A kept file does not get the later changes in your notebooks. For the new version of "
+            "a kept or\ndeleted file, run this command with a new folder as OUT, and copy the file "
+            "from there."
+        )
+    print(
+        f"\nNext:\n  cd {shlex.quote(str(out.absolute()))}\n"
+        "  torchrun --nproc-per-node 4 -- train.py --dp 2 --pp 2 --zero 1 --steps 20\n"
+        "  pytest"
+    )
