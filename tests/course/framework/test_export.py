@@ -17,7 +17,7 @@ COMMENTED = '''\
 @exercise
 def deal_batch(tokens, targets, micro_batch, rank, ranks):
     """My own docstring."""
-    rows: list[Pair]   = list(zip(tokens.split(micro_batch), targets.split(micro_batch)))  # odd gaps
+    rows: list[Pair]   = list(zip(tokens.split(micro_batch), targets.split(micro_batch)))  # gaps
     assert len(every_kind_of_import()) == LIMIT
     return rows[rank::ranks]
     # A comment at the end.'''
@@ -36,8 +36,8 @@ def every_kind_of_import():
     from labsupport.parallel import ring_all_reduce, ring_shift as shift
     import labsupport.model.mlp as layers
     assert collectives and scipy
-    return ["é", ring_all_reduce, shift, coll.ring_shift, layers.MLP.forward, amount, lines, TINY_MOE,
-            schedules.classic.gpipe_schedule, labsupport.model.IGNORE]"""
+    return ["é", ring_all_reduce, shift, coll.ring_shift, layers.MLP.forward, amount, lines,
+            TINY_MOE, schedules.classic.gpipe_schedule, labsupport.model.IGNORE]"""
 
 
 @pytest.fixture(scope="module")
