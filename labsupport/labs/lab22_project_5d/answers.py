@@ -51,6 +51,7 @@ from labsupport.labs.lab21_project_3d.answers import (
     split_backward,
     tensor_parallel_stage,
 )
+from labsupport.labs.lab22_project_5d.challenge import CHALLENGE
 from labsupport.model import IGNORE, Transformer, summed_loss
 from labsupport.model.mlp import MixtureOfExperts
 from labsupport.specs import Layout
@@ -169,9 +170,8 @@ class Trainer5D:
             tensor_parallel_stage(stage, layout.sequence_parallel, mesh.tp)
         self.positions = torch.arange(layout.seq_len, device=weight.device)
         if layout.cp > 1:
-            self.positions = context_parallel_stage(stage, layout.seq_len, mesh.cp).to(
-                weight.device
-            )
+            positions = context_parallel_stage(stage, layout.seq_len, mesh.cp)
+            self.positions = positions.to(weight.device)
         if config.experts:
             for block in stage.blocks.values():
                 block.mlp = ParallelExperts(block.mlp, mesh, layout.sequence_parallel)
@@ -221,3 +221,9 @@ class Trainer5D:
         self.strategy.step(losses, self.optimizer, count)
         dist.all_reduce(total)
         return total.item(), self.optimizer.norm
+
+
+def entry_5d(model: Transformer, recipe: Recipe) -> Trainer5D:
+    """Return a trainer with the fastest layout that stays under the challenge's memory cap."""
+    layout = CHALLENGE.layout(dp=2, ep=2, pp=2, schedule="zb-h1", micro_batch=1)
+    return Trainer5D(model, layout, recipe)

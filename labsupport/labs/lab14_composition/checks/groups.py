@@ -87,7 +87,7 @@ def _grid_lines(answer: Callable[..., Any]) -> str:
 
 
 @contextmanager
-def _matching_new_group_calls() -> Iterator[None]:
+def matching_new_group_calls() -> Iterator[None]:
     """Patch `new_group` so that mismatched calls raise `Wrong` on every rank instead of hanging."""
     new_group = dist.new_group
 
@@ -120,7 +120,7 @@ def _grid_group(answer: Callable[..., Any]) -> str:
         if case is last:
             dist.new_group([0, 5])  # such as the first and last stage, for a tied embedding
         try:
-            with _matching_new_group_calls():
+            with matching_new_group_calls():
                 group = answer(dict(case.sizes), list(case.axes))
         except Wrong as wrong:
             return str(wrong)
