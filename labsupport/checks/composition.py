@@ -15,6 +15,7 @@ from torch import Tensor
 
 from labsupport.checks.models import randomised
 from labsupport.checks.one_device import StepComparison, StepRecord, record_step, train_alone
+from labsupport.checks.reference_use import reachable
 from labsupport.checks.trials import Result, run_cases
 from labsupport.checks.verdict import Wrong
 from labsupport.framework import Recipe, check_layout
@@ -149,6 +150,15 @@ def _alone(case: TrainerCase) -> tuple[Recipe, list[StepRecord]]:
     (first,) = train_alone(case.model(), case.batches()[:1], recipe)
     recipe = recipe._replace(max_norm=1.1 * first.norm)
     return recipe, train_alone(case.model(), case.batches(), recipe)
+
+
+def refuse_course_trainers(answer: Any) -> None:
+    """Raise `Wrong` if `answer` uses the course's `Trainer`, or another project's reference."""
+    for used in reachable(answer):
+        is_ours = isinstance(used, type) and used.__module__.startswith("labsupport.")
+        if is_ours and used is not answer and re.fullmatch(r"Trainer(\dD)?", used.__name__):
+            hint = "Build the trainer from your own answers."
+            raise Wrong(f"it uses the course's {used.__name__}", "", hint)
 
 
 def with_answer(trainer: NewTrainer, reference: Any, answer: Any) -> NewTrainer:

@@ -45,6 +45,7 @@ from labsupport.labs.lab11_zero_bubble.answers import (
     zb_h2_schedule,
 )
 from labsupport.labs.lab20_project_data_parallel.answers import make_strategy
+from labsupport.labs.lab21_project_3d.challenge import CHALLENGE
 from labsupport.labs.lab21_project_3d.mesh import mesh_3d
 from labsupport.model import IGNORE, MLP, Transformer, summed_loss
 from labsupport.schedules import Schedule
@@ -242,3 +243,9 @@ class Trainer3D:
         self.strategy.step(losses, self.optimizer, count)
         dist.all_reduce(total)
         return total.item(), self.optimizer.norm
+
+
+def entry_3d(model: Transformer, recipe: Recipe) -> Trainer3D:
+    """Return a trainer whose layout meets the gold targets of the challenge."""
+    layout = CHALLENGE.layout(dp=2, pp=2, tp=2, sequence_parallel=True, zero=1, schedule="zb-h1")
+    return Trainer3D(model, layout, recipe)
