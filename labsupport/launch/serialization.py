@@ -26,7 +26,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from labsupport.code_analysis import closure_variables
+from labsupport.code_analysis import closure_variables, names_read_at_definition
 from labsupport.launch.errors import LaunchError
 from labsupport.launch.tracebacks import REGISTERED
 
@@ -152,7 +152,11 @@ class _ProgramPickler(_TensorPickler):
         if reduced is not NotImplemented and len(reduced) > 2:
             self.definitions.append(obj)
             if isinstance(obj, FunctionType):
-                self.note_variables(obj, reduced[2][1]["__globals__"])
+                used = reduced[2][1]["__globals__"]
+                # cloudpickle misses the globals that the body of a nested class reads.
+                names = names_read_at_definition(obj.__code__) & obj.__globals__.keys()
+                used |= {name: obj.__globals__[name] for name in sorted(names)}
+                self.note_variables(obj, used)
         return reduced
 
     def note_variables(self, function: FunctionType, used: dict[str, Any]) -> None:

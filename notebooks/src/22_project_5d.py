@@ -561,7 +561,7 @@ assert tuned.values[0][-1] < 0.6 * tuned.values[0][0]
 # ```sh
 # labsupport framework . ../my-framework
 # cd ../my-framework
-# torchrun --nproc-per-node 4 -- train.py --dp 2 --pp 2 --zero 1
+# torchrun --nproc-per-node 4 -- train.py --dp 2 --pp 2 --zero 1 --steps 20
 # ```
 #
 # The repository uses your `Trainer5D`, and does not need `labsupport`. Its README lists the other
@@ -611,10 +611,10 @@ assert tuned.values[0][-1] < 0.6 * tuned.values[0][0]
 #
 # <details><summary>Answer</summary>
 #
-# Four do. The experts are replicated along `tp`, and those ranks all hold the same tokens. So tensor
-# parallelism does not speed up the expert layers at all. With sequence parallelism, each of the four
-# ranks routes a different quarter of the tokens, and nothing is computed twice. The price is an
-# all-reduce of the experts' gradients along `tp`.
+# Four do. The experts are replicated along `tp`, and those ranks all hold the same tokens. So
+# tensor parallelism does not speed up the expert layers at all. With sequence parallelism, each of
+# the four ranks routes a different quarter of the tokens, and nothing is computed twice. The price
+# is an all-reduce of the experts' gradients along `tp`.
 #
 # </details>
 #

@@ -13,3 +13,16 @@ def test_an_attribute_that_shares_a_submodule_s_name(launch):
 
 def test_a_class_from_a_rust_extension(launch):
     assert launch(lambda: hasattr(safe_open, "__enter__"), 1).values == [True]
+
+
+FACTOR = 3
+
+
+def test_a_global_that_only_a_nested_class_s_body_reads(launch):
+    def program():
+        class Settings:
+            factor = FACTOR
+
+        return Settings.factor
+
+    assert launch(program, 1).values == [3]

@@ -24,7 +24,7 @@ from labsupport.specs import Layout
 
 _BATCH, _SEQ_LEN, _WIDTH, _EXPERTS = 2, 8, 24, 4
 _UNUSED, _ZERO_3 = "no token chooses experts 2 and 3", "under ZeRO-3"
-_SPLIT = "after `split_backward`"
+_SPLIT, _SECOND = "after `split_backward`", "in a second forward pass"
 _NAMES = (
     "Keep only this rank's experts, under their numbers in the full layer. An `nn.ModuleList` "
     "would renumber them from 0."
@@ -104,12 +104,10 @@ def _run(answer: Any, case: _Case, mesh: Any) -> _Outcome:
     if case.twist == _ZERO_3:
         FullySharded(nn.ModuleDict({"block": nn.ModuleDict({"mlp": layer})}), mesh.replicas)
     x = case.part(case.full("x"), rank).requires_grad_()
+    if case.twist == _SECOND:
+        layer(x.detach().flip(-1))
     y = layer(x)
     balance = layer.balance
-    if not case.twist:
-        layer(x.detach().flip(-1))  # In a pipeline, another forward pass may come first.
-        layer(x.detach())
-        balance = balance + (layer.balance - balance).detach()
     ((y * case.part(case.full("grad"), rank)).sum() + balance).backward()
     early = [name for name, weight in weights.items() if weight.grad is not None]
     weight_pass(postponed)
@@ -188,7 +186,7 @@ def _parallel_experts(answer: Any) -> str:
     cases = [_Case(Layout(dp=4, ep=2)), _Case(with_cp), _Case(with_tp, top_k=1)]
     cases += [_Case(replace(with_tp, sequence_parallel=True), top_k=3)]
     cases += [_Case(Layout(cp=2, tp=2, sequence_parallel=True))]
-    cases += [_Case(with_cp, twist=twist) for twist in (_UNUSED, _SPLIT, _ZERO_3)]
+    cases += [_Case(with_cp, twist=twist) for twist in (_SECOND, _UNUSED, _SPLIT, _ZERO_3)]
     with explaining(_ZERO_3, _AS_MODULES):
         for result in run_cases(trial, cases, [4]):
             _expect_weights(result)

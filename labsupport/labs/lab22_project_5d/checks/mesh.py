@@ -1,6 +1,7 @@
 """The check of `build_mesh`, and the mesh that the other checks expect."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -63,12 +64,17 @@ def _first_message(mesh: Mesh) -> None:
 
 @judges(answers.build_mesh)
 def _build_mesh(answer: Callable[..., Any]) -> str:
+    mismatch: list[str] = []
+
     def trial(case: TrainerCase) -> dict[str, Any] | str:
+        if mismatch:  # The remaining cases would hang.
+            return mismatch[0]
         try:
-            with matching_new_group_calls():
+            with matching_new_group_calls() if case.layout.pp == 3 else nullcontext():
                 mesh = answer(case.layout)
         except Wrong as wrong:
-            return f"{wrong}: every rank must create every group, in the same order"
+            mismatch.append(f"{wrong}: every rank must create every group, in the same order")
+            return mismatch[0]
         if not isinstance(mesh, Mesh):
             return "it does not return a `Mesh`"
         found = {
@@ -82,8 +88,9 @@ def _build_mesh(answer: Callable[..., Any]) -> str:
         return found
 
     # Every two neighbouring dimensions appear together once, which determines their order.
-    degrees: list[dict[str, Any]] = [{"cp": 2, "tp": 3}, {"dp": 3, "cp": 2}, {"dp": 3, "pp": 2}]
-    degrees += [{"dp": 6, "ep": 2}, {"dp": 3, "ep": 3, "cp": 2}, {"dp": 2, "ep": 2, "pp": 3}]
+    degrees: list[dict[str, Any]] = [{"dp": 2, "ep": 2, "pp": 3}, {"dp": 3, "pp": 2}]
+    degrees += [{"dp": 3, "ep": 3, "cp": 2}, {"dp": 3, "cp": 2}, {"cp": 2, "tp": 3}]
+    degrees += [{"dp": 6, "ep": 2}]
     with explaining("barrier", _BARRIER):
         results = list(run_cases(trial, [TrainerCase.of(**each) for each in degrees], [6]))
     for result in results:

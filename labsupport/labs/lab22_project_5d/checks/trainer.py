@@ -14,6 +14,7 @@ from labsupport.checks.trials import Result
 from labsupport.framework import Recipe, is_zero_bubble
 from labsupport.labs.lab22_project_5d import answers
 from labsupport.labs.lab22_project_5d.challenge import CHALLENGE
+from labsupport.labs.lab22_project_5d.checks.mesh import ranks_along
 from labsupport.model import Block, Transformer
 from labsupport.specs import Layout
 from labsupport.train import Trainer
@@ -67,6 +68,12 @@ def _expect_divided_work(result: Result[TrainerCase]) -> None:
     if next((note for note in notes if note in (_HAS_W, _NO_W)), _NO_W) == _HAS_W:
         hint = "Apply `split_backward` under a zero-bubble schedule, as in your `Trainer3D`."
         raise Wrong("the result is right, but B computes the weight gradients", result, hint)
+    can_overlap = layout.cp > 1 and not layout.zero and not is_zero_bubble(layout)
+    replicas = tuple(ranks_along(layout, 0, "dp", "cp"))
+    early = [c for c in result.trace.comms(0) if c.in_backward and c.op == "all_reduce"]
+    if can_overlap and not any(comm.group == replicas for comm in early):
+        hint = "Give the strategy the number of micro-batches, unless the schedule has W."
+        raise Wrong("the result is right, but DDP overlaps no backward pass", result, hint)
     held = sum(weight.numel() for weight in result.values[0][0].before.values())
     (updated,) = (int(note.removeprefix(_UPDATES)) for note in notes if note.startswith(_UPDATES))
     if layout.zero and updated > 0.75 * held:
