@@ -4,10 +4,10 @@ import inspect
 import io
 from contextlib import redirect_stdout
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from labsupport.checks.examination import examine
-from labsupport.checks.reference_use import reachable
+from labsupport.checks.reference_use import reachable, stand_in_label
 from labsupport.checks.registry import exercises
 from labsupport.checks.verdict import Wrong
 from labsupport.launch.tracebacks import register
@@ -16,24 +16,24 @@ LOADED = "__loaded_answers__"
 """In a namespace that `load_answers` has filled, this variable holds the names that it set."""
 MODULE_PREFIX = "your_lab"
 """Each earlier lab's answers are in a module of their own, such as `your_lab05`."""
-_STAND_IN = "__stand_in__"
 
+_stand_ins: WeakSet[Any] = WeakSet()
 _failures: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # empty for an answer that passes
 
 
 def stand_in(reference: Any, namespace: dict[str, Any]) -> Any:
     """Define a copy of `reference` in `namespace`, so that it uses the student's other answers."""
-    source, label = inspect.getsource(reference), f"the reference answer to {reference.__name__}"
+    source, label = inspect.getsource(reference), stand_in_label(reference)
     register({label: source})
     exec(compile(source, label, "exec"), namespace)
     copy = namespace[reference.__name__]
-    setattr(copy, _STAND_IN, True)
+    _stand_ins.add(copy)
     return copy
 
 
 def is_stand_in(answer: Any) -> bool:
     """Whether `answer` is a copy of a reference answer that `stand_in` has made."""
-    return _STAND_IN in getattr(answer, "__dict__", {})
+    return any(answer is copy for copy in _stand_ins)
 
 
 def used_exercises(answer: Any) -> list[Any]:

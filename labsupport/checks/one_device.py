@@ -33,6 +33,14 @@ class StepRecord(NamedTuple):
     before: Weights
     after: Weights
 
+    @classmethod
+    def of(cls, returned: Any, trainer: Any = None) -> "StepRecord":
+        """Record what `step` has just `returned`, and the weights of `trainer` if it is given."""
+        is_pair = isinstance(returned, tuple) and len(returned) == 2
+        loss, norm = returned if is_pair else (None, None)
+        after = _Snapshot.of({} if trainer is None else trainer.strategy.weights())
+        return cls(loss, norm, {}, after)
+
 
 class _Snapshot(Weights):
     """Weights that a rank returns as NumPy arrays, which load many times faster than tensors."""
@@ -57,8 +65,7 @@ def record_step(trainer: Any, tokens: Tensor, targets: Tensor, span: str) -> Ste
     before = _Snapshot.of(trainer.strategy.weights())
     with record_function(span):
         returned = trainer.step(tokens, targets)
-    loss, norm = returned if isinstance(returned, tuple) and len(returned) == 2 else (None, None)
-    return StepRecord(loss, norm, before, _Snapshot.of(trainer.strategy.weights()))
+    return StepRecord.of(returned, trainer)._replace(before=before)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ helper or a base class. It cannot find a copy of the source, or a name that is b
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -30,14 +30,32 @@ _MAX_ITEMS = 256  # A larger container is assumed to hold data, not functions.
 
 def uses_reference(answer: Any, reference: Any) -> bool:
     """Whether `answer` can reach `reference`, or one of its methods, through the names it uses."""
+    return bool(references_used(answer, [reference]))
+
+
+def references_used(answer: Any, references: Iterable[Any]) -> list[Any]:
+    """Those of `references` that `answer` uses, either themselves or as stand-ins."""
+    values = list(reachable(answer))
+    functions = [value for value in values if type(value) is FunctionType]
+    locations, files = set(map(_location, functions)), {f.__code__.co_filename for f in functions}
+    return [
+        reference
+        for reference in references
+        if any(value is reference for value in values)
+        or stand_in_label(reference) in files
+        or not locations.isdisjoint(map(_location, _functions_of(reference)))
+    ]
+
+
+def stand_in_label(reference: Any) -> str:
+    """The file name under which a project notebook compiles its copy of a reference answer."""
+    return f"the reference answer to {reference.__name__}"
+
+
+def _functions_of(reference: Any) -> Iterator[FunctionType]:
     members = vars(reference).values() if inspect.isclass(reference) else [reference]
     functions = [getattr(member, "__func__", member) for member in members]
-    functions = [inspect.unwrap(f) for f in functions if type(f) is FunctionType]
-    codes = {_location(function) for function in functions if _is_in_package(function)}
-    return any(
-        value is reference or (type(value) is FunctionType and _location(value) in codes)
-        for value in reachable(answer)
-    )
+    return filter(_is_in_package, (inspect.unwrap(f) for f in functions if type(f) is FunctionType))
 
 
 def own_code(answer: Any) -> list[CodeType]:

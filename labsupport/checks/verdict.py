@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labsupport.launch.errors import LabError
 from labsupport.trace.host_tensors import unwatched
 
 TOLERANCE = 1e-10  # relative to the largest expected value, in float64
@@ -21,7 +22,7 @@ DTYPE_HINT = (
 )
 
 
-class Wrong(Exception):
+class Wrong(LabError):
     """Raised by a check to reject an answer. `check` adds the exercise's name and shows it.
 
     `what` says what is wrong, and `case` on which input. Each of `details`, such as the evidence
