@@ -38,19 +38,19 @@
 # | [04 Data parallelism (DDP)](04_data_parallel.ipynb) | How can many GPUs train one model faster, and what limits the speedup? | 02, 03 |
 # | [05 ZeRO stages 1 and 2](05_zero_1_2.ipynb) | How can the ranks avoid storing identical optimizer states and gradients? | 04 |
 # | [06 ZeRO stage 3 (FSDP)](06_zero_3.ipynb) | How can a rank train a model whose weights do not fit in its memory? | 05 |
-# | [20 Project: a data-parallel trainer](20_project_data_parallel.ipynb) | How can one training loop run your DDP and all three of your ZeRO stages? | 06 |
+# | [20 Project: your data-parallel framework](20_project_data_parallel.ipynb) | How can one training loop run your DDP and all three of your ZeRO stages? | 06 |
 # | [07 Activation checkpointing and offloading](07_recompute_offload.ipynb) | What can you do when the activations do not fit, and what does it cost? | 03 |
 # | **Split the model or the sequence** | | |
 # | [08 Tensor parallelism](08_tensor_parallel.ipynb) | How can several ranks compute one layer together, on the same tokens? | 06 |
 # | [09 Sequence parallelism](09_sequence_parallel.ipynb) | How can we also split the activations that tensor parallelism replicates? | 08 |
 # | [10 Pipeline parallelism](10_pipelines.ipynb) | If each rank has different layers, how can all the ranks work at the same time? | 04 |
 # | [11 Zero-bubble pipeline parallelism](11_zero_bubble.ipynb) | Which computation can be delayed, so that it fills a pipeline's idle time? | 06, 10 |
-# | [21 Project: a 3D trainer](21_project_3d.ipynb) | How do your data, tensor and pipeline parallelism work together in one step? | 09, 11, 20 |
+# | [21 Project: your 3D-parallel framework](21_project_3d.ipynb) | How do your data, tensor and pipeline parallelism work together in one step? | 09, 11, 20 |
 # | [12 Context parallelism (ring attention)](12_ring_attention.ipynb) | How can ranks compute exact attention when each has only part of the sequence? | 04, 07 |
 # | [13 Expert parallelism (mixture of experts)](13_expert_parallel.ipynb) | How does each token reach its experts when they are on other ranks? | 06 |
 # | **Combine the techniques** | | |
 # | [14 Combining parallelisms on a device mesh](14_composition.ipynb) | How do several kinds of parallelism share one set of ranks? | 09, 10, 12, 13 |
-# | [22 Project: a 5D framework](22_project_5d.ipynb) | Can your own code train with all five kinds of parallelism, and how fast can you make it? | 14, 21 |
+# | [22 Project: your 5D training framework](22_project_5d.ipynb) | Can your own code train with all five kinds of parallelism, and how fast can you make it? | 14, 21 |
 # | [15 Choosing a parallelism layout](15_planning.ipynb) | How do you choose a layout before you run anything, and how accurate is the estimate? | 14 |
 # | [16 Case studies of large training runs](16_case_studies.ipynb) | What can you calculate from a training report, and why did its authors choose their layout? | 15 |
 # | **Real clusters** | | |
@@ -82,12 +82,12 @@
 # %% [markdown]
 # ## How a project works
 #
-# A project reads your answers from the other notebooks in this folder, so **save those notebooks
-# first**. It shows which answers are yours. If you skipped an exercise, its reference answer stands
-# in. You write the code that connects the parts, and the checks compare your trainer with a single
-# device.
+# A project takes two to three hours. It reads your answers from the other notebooks in this folder,
+# so **save those notebooks first**. It shows which answers are yours. If you skipped an exercise, its
+# reference answer stands in. You write the code that connects the parts, and the checks compare your
+# trainer with a single device.
 #
-# Each project ends with a challenge, in which you choose a layout for a given model and cluster.
+# Each project has a challenge, in which you choose a layout for a given model and cluster.
 # Your **score** is the projected step time and the measured peak memory, and it can earn a bronze,
 # silver or gold medal. It counts only if your result equals a single device's. After project 22,
 # `labsupport framework` [exports your code](../docs/framework.md) as a repository.

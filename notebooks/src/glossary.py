@@ -6,8 +6,8 @@
 # 1. **Notation** lists the symbols that the labs share.
 # 2. **Names in PyTorch, Megatron-LM and DeepSpeed** translates the names in the course's code. Use
 #    it when you read another library or search the web.
-# 3. **The terms** follow in alphabetical order. The number after a term links to the lab that
-#    defines it. "Extension" means that the definition comes after the lab's summary.
+# 3. **The terms** follow in alphabetical order. The number after a term links to the lab or
+#    project that defines it. "Extension" means that the definition comes after the lab's summary.
 #
 # The [contents](contents.ipynb) page lists the labs, and the [formula sheet](sheet.ipynb) collects
 # their formulas.
@@ -180,8 +180,11 @@
 # forward pass and one backward pass, after a warm-up. It has the same bubble as GPipe, but at most
 # $p$ micro-batches are in flight. It is also called PipeDream-Flush.
 #
-# **3D parallelism** ([14](14_composition.ipynb)). Data, pipeline and tensor parallelism used
-# together. Adding context parallelism gives *4D*, and adding expert parallelism gives *5D*.
+# **3D parallelism** ([14](14_composition.ipynb), [21](21_project_3d.ipynb)). Data, pipeline and
+# tensor parallelism used together. Adding context parallelism gives *4D*.
+#
+# **5D parallelism** ([22](22_project_5d.ipynb)). Data, pipeline, tensor, context and expert
+# parallelism used together.
 #
 # **Action** ([10](10_pipelines.ipynb)). One entry of a pipeline schedule, such as one micro-batch's
 # forward pass on one stage.
@@ -423,7 +426,8 @@
 # **Fault tolerance** ([18](18_failures.ipynb)). The ability of a job to recover from a failure and
 # continue.
 #
-# **Fine-tuning** ([19](19_capstone.ipynb)). Training that starts from pretrained weights.
+# **Fine-tuning** ([19](19_capstone.ipynb), [22](22_project_5d.ipynb)). Training that starts from
+# pretrained weights.
 #
 # **FlashAttention** ([07](07_recompute_offload.ipynb)). Tiled attention with an online softmax, in
 # a single GPU kernel. It never stores the $s \times s$ attention scores.
@@ -772,7 +776,7 @@
 # gives rank $r$ only chunk $r$ of the sum.
 #
 # **Reference answer** ([00](00_ranks.ipynb)). The course's own solution to an exercise. A notebook
-# uses it until you write your answer.
+# uses it until you write your answer. In a project, it is then called a *stand-in*.
 #
 # **Regathering** ([09](09_sequence_parallel.ipynb)). Saving only a rank's own tokens of a layer's
 # input, and all-gathering the input again in the backward pass. This word is specific to the
@@ -842,6 +846,9 @@
 #
 # **Schedule** ([10](10_pipelines.ipynb)). The ordered list of actions for each rank of a pipeline.
 #
+# **Score** ([20](20_project_data_parallel.ipynb)). In a project's challenge, the projected time of
+# one step and the largest measured peak memory of any rank. A *medal* has a target for each.
+#
 # **Selective recomputation** ([07](07_recompute_offload.ipynb)). Activation checkpointing of only
 # the tensors that are large and cheap to compute, such as the attention scores.
 #
@@ -886,6 +893,10 @@
 # **Straggler** ([17](17_uneven_clusters.ipynb)). A rank that is slower than the others and delays
 # them.
 #
+# **Strategy** ([20](20_project_data_parallel.ipynb)). An object that applies one kind of data
+# parallelism, DDP or a ZeRO stage, to a model. It runs the backward passes and the optimizer step.
+# Other libraries use the word for any kind of parallelism.
+#
 # **Stream** ([00](00_ranks.ipynb)). A queue of operations on a GPU, which run in order. Operations
 # on different *CUDA streams* can run at the same time.
 #
@@ -894,6 +905,10 @@
 #
 # **Strong scaling** ([04](04_data_parallel.ipynb), extension). Adding ranks while the global batch
 # size stays fixed. Compare weak scaling.
+#
+# **Surrogate loss** ([21](21_project_3d.ipynb)). The scalar $\sum_j y_j\,dy_j$, for a pipeline
+# stage's output $y$ and the gradient $dy$ that it receives. Its backward pass is the same as
+# `y.backward(dy)`.
 #
 # **SwiGLU** ([03](03_one_device.ipynb)). The MLP of the course's model, which has three matrices.
 # It computes down(SiLU(gate($x$)) · up($x$)).
@@ -934,6 +949,9 @@
 #
 # **Trace** ([00](00_ranks.ipynb)). The record of a run's communication calls. It can also record
 # memory and FLOPs.
+#
+# **Trainer** ([20](20_project_data_parallel.ipynb)). The training loop, which turns a global batch
+# into one optimizer step. The labs use the course's `Trainer`. In the projects, you write your own.
 #
 # **Ulysses attention** ([12](12_ring_attention.ipynb)). Context parallelism that uses all-to-alls
 # to shard by heads during attention, and by tokens elsewhere.
