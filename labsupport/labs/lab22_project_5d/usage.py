@@ -17,30 +17,29 @@ from labsupport.model.mlp import MixtureOfExperts
 from labsupport.specs import Layout
 
 _ON_THE_WORLD = ["subgroup", "alone", "groups"]  # A mesh has all ranks, so there is no `group`.
+_VALUES = ["strided", "batch", "extreme", "empty"]
 _mesh = cache(answers.build_mesh)  # only ever called on ranks, which are new in each launch
 
 
-@usage(answers.context_parallel_stage, on_ranks=True, without=["extreme", "empty", "batch"])
+# Lab 12's checks have tested the ring itself on all kinds of values.
+@usage(answers.context_parallel_stage, on_ranks=True, without=[*_VALUES, "dtype", "alone", "twice"])
 def _context(answer: Any, inputs: Inputs) -> Steps:
-    model = inputs.module("the model", Transformer(replace(CONFIG, layers=2)))
-    stage = Stage(model, 1, 2)
-    positions = answer(stage, 4 * inputs.size, inputs.group).to(inputs.device)
-    x = inputs.tensor("x", 1, 4, CONFIG.width, grad=True)
+    stage = Stage(Transformer(replace(CONFIG, layers=1)).to(inputs.device), 0, 1)
+    positions = answer(stage, 2 * inputs.size, inputs.group).to(inputs.device)
+    q, k, v = (inputs.tensor(name, 1, 1, 2, 4, grad=True) for name in "qkv")
     yield
-    logits = stage(x, positions)
-    yield
-    inputs.backward(logits)
-    return {"the positions": positions, "the output": logits, "the input's gradient": x.grad}
+    out = stage.blocks["0"].attention.core(q, k, v)
+    inputs.backward(out)
+    return {"the positions": positions, "the core's output": out, "the gradient of k": k.grad}
 
 
-@usage(answers.ParallelExperts, on_ranks=True, without=[*_ON_THE_WORLD, "extreme", "empty"])
-def _experts(answer: Any, inputs: Inputs) -> Steps:
+@usage(answers.ParallelExperts, on_ranks=True, without=[*_ON_THE_WORLD, *_VALUES, "twice"])
+def _experts(answer: Any, inputs: Inputs) -> Results:
     mesh = _mesh(Layout(dp=2, ep=2, cp=2))
     moe = MixtureOfExperts(replace(CONFIG, experts=4))
     layer = answer(inputs.module("moe", moe), mesh, False)
-    x = inputs.tensor("x", inputs.batch, 4, CONFIG.width, grad=True)
+    x = inputs.tensor("x", 1, 4, CONFIG.width, grad=True)
     y = layer(x)
-    yield
     inputs.backward(y + layer.balance.to(y.dtype), shared=True)
     balance = layer.balance.detach().clone()
     dist.all_reduce(balance, group=mesh.cp)
@@ -60,14 +59,10 @@ def _finish(answer: Any, inputs: Inputs) -> Results:
     return {"the norm": norm} | {f"the gradient of {n}": x.grad for n, x in masters.items()}
 
 
-@usage(
-    answers.Trainer5D,
-    on_ranks=True,
-    without=[*_ON_THE_WORLD, "strided", "batch", "extreme", "empty", "twice"],
-)
+@usage(answers.Trainer5D, on_ranks=True, without=[*_ON_THE_WORLD, *_VALUES, "twice"])
 def _trainer(answer: Any, inputs: Inputs) -> Results:
     model = Transformer(replace(CONFIG, layers=2)).to(inputs.device, inputs.dtype)
-    layout = Layout(pp=2, cp=2, global_batch=1, seq_len=4)
+    layout = Layout(pp=2, tp=2, global_batch=1, seq_len=4)
     trainer = answer(model, layout, Recipe(0.05, algorithm=torch.optim.SGD))
     tokens = inputs.integers("tokens", CONFIG.vocab, 1, 4, shared=True)
     targets = inputs.integers("targets", CONFIG.vocab, 1, 4, shared=True)

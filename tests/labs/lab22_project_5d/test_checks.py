@@ -29,7 +29,7 @@ def test_the_course_s_trainer_is_not_an_answer():
         def __init__(self, model, layout, recipe):
             self.inner = Trainer(model.config, layout)
 
-    rejects("Trainer5D", Wrapper, "uses the course's `Trainer`")
+    rejects("Trainer5D", Wrapper, "uses the course's Trainer")
 
 
 # For each exercise: the answer with a switch, and the message that each mistake must produce.

@@ -180,13 +180,12 @@ def _parallel_experts(answer: Any) -> str:
     def trial(case: _Case) -> _Outcome:
         nonlocal mesh_of
         mesh_of = mesh_of or cache(answers.build_mesh)
-        return _run(answer, case, mesh_of(replace(case.layout, sequence_parallel=False)))
+        return _run(answer, case, mesh_of(case.layout))
 
     with_cp, with_tp = Layout(dp=2, ep=2, cp=2), Layout(dp=2, ep=2, tp=2)
-    cases = [_Case(Layout(dp=4, ep=2)), _Case(with_cp), _Case(with_tp, top_k=1)]
-    cases += [_Case(replace(with_tp, sequence_parallel=True), top_k=3)]
-    cases += [_Case(Layout(cp=2, tp=2, sequence_parallel=True))]
-    cases += [_Case(with_cp, twist=twist) for twist in (_SECOND, _UNUSED, _SPLIT, _ZERO_3)]
+    cases = [_Case(Layout(dp=4, ep=2)), _Case(with_cp, twist=_SECOND)]
+    cases += [_Case(Layout(cp=2, tp=2, sequence_parallel=True), top_k=3), _Case(with_tp, 1, _SPLIT)]
+    cases += [_Case(with_cp, twist=twist) for twist in (_UNUSED, _ZERO_3)]
     with explaining(_ZERO_3, _AS_MODULES):
         for result in run_cases(trial, cases, [4]):
             _expect_weights(result)

@@ -8,8 +8,12 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from labsupport.checks import Wrong, judges
-from labsupport.checks.composition import CONFIG, TrainerCase, expect_single_device_result
-from labsupport.checks.reference_use import reachable
+from labsupport.checks.composition import (
+    CONFIG,
+    TrainerCase,
+    expect_single_device_result,
+    refuse_course_trainers,
+)
 from labsupport.checks.trials import Result
 from labsupport.framework import Recipe, is_zero_bubble
 from labsupport.labs.lab22_project_5d import answers
@@ -17,16 +21,16 @@ from labsupport.labs.lab22_project_5d.challenge import CHALLENGE
 from labsupport.labs.lab22_project_5d.checks.mesh import ranks_along
 from labsupport.model import Block, Transformer
 from labsupport.specs import Layout
-from labsupport.train import Trainer
 
 _ONE, _TWO = replace(CONFIG, layers=1), replace(CONFIG, layers=2)
+_SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}
 CASES = [
-    TrainerCase.of(_ONE, dp=4, ep=2, experts=4, zero=2),
-    TrainerCase.of(_ONE, cp=2, tp=2, experts=3),
-    TrainerCase.of(_TWO, pp=2, tp=2, schedule="gpipe"),
-    TrainerCase.of(_ONE, dp=2, ep=2, cp=2, experts=4, zero=3, tied=True),
-    TrainerCase.of(dp=2, ep=2, pp=2, experts=4, schedule="zb-h1"),
-    TrainerCase.of(_TWO, pp=2, cp=2, tp=2, sequence_parallel=True, experts=3, zero=1, tied=True),
+    TrainerCase.of(_TWO, pp=2),
+    TrainerCase.of(_ONE, dp=4, ep=2, experts=2, zero=2, global_batch=8, seq_len=5),
+    TrainerCase.of(_ONE, cp=2, tp=2, experts=3, global_batch=2),
+    TrainerCase.of(_ONE, dp=2, ep=2, cp=2, experts=4, zero=3, tied=True, global_batch=4),
+    TrainerCase.of(dp=2, ep=2, pp=2, experts=2, zero=1, schedule="gpipe", global_batch=4),
+    TrainerCase.of(_TWO, pp=2, cp=2, **_SEQUENCE_PARALLEL, experts=3, schedule="zb-h1", tied=True),
 ]
 _INPUT, _UPDATES = "a block's input is ", "the optimizer updates "
 _HAS_W, _NO_W = "B has computed a weight gradient", "B has computed no weight gradient"
@@ -76,7 +80,7 @@ def _expect_divided_work(result: Result[TrainerCase]) -> None:
         raise Wrong("the result is right, but DDP overlaps no backward pass", result, hint)
     held = sum(weight.numel() for weight in result.values[0][0].before.values())
     (updated,) = (int(note.removeprefix(_UPDATES)) for note in notes if note.startswith(_UPDATES))
-    if layout.zero and updated > 0.75 * held:
+    if layout.zero and len(replicas) > 1 and updated > 0.75 * held:
         evidence = f"rank 0 updates {updated:,} of its {held:,} values"
         hint = "Give `make_strategy` the layout's ZeRO stage and `mesh.replicas`."
         raise Wrong("the result is right, but ZeRO shards nothing", result, evidence, hint)
@@ -84,13 +88,12 @@ def _expect_divided_work(result: Result[TrainerCase]) -> None:
 
 @judges(answers.Trainer5D)
 def _trainer_5d(answer: Any) -> str:
-    if any(used is Trainer for used in reachable(answer)):
-        raise Wrong("it uses the course's `Trainer`", "", "Build it from your own answers.")
+    refuse_course_trainers(answer)
     for result in expect_single_device_result(partial(_observed, answer), CASES):
         _expect_divided_work(result)
-    return f"equals one device in {len(CASES)} layouts of 4 and 8 ranks, which use every dimension"
+    return f"equals one device in {len(CASES)} layouts of 2 to 8 ranks, which use every dimension"
 
 
 @judges(answers.entry_5d)
 def _entry_5d(answer: Any) -> str:
-    return f"equals one device\n  Score: {CHALLENGE.score(answer)}"
+    return CHALLENGE.verdict(answer)
