@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from torch import Tensor
 from labsupport.checks.models import randomised
 from labsupport.checks.one_device import StepComparison, StepRecord, record_step, train_alone
 from labsupport.checks.reference_use import reachable
-from labsupport.checks.trials import Result, run_cases
+from labsupport.checks.trials import TIMEOUT_SECONDS, Result, run_cases, run_quietly
 from labsupport.checks.verdict import Wrong
 from labsupport.framework import Recipe, check_layout
 from labsupport.model.decoder import IGNORE, Transformer, seeded
@@ -27,9 +28,9 @@ NewTrainer = Callable[[Transformer, Layout, Recipe], Any]
 
 # Two ranks divide neither the vocabulary, the MLP nor the layers.
 CONFIG = ModelConfig(vocab=11, width=6, layers=3, heads=4, kv_heads=2, head_dim=4, mlp_width=5)
-_DEFAULTS = {"zero": 0, "schedule": "1f1b", "sequence_parallel": False}
-_DEFAULTS |= {"ep": 1, "cp": 1, "tp": 1, "pp": 1, "dp": 1}
-_FEATURES = {"tied": False, "experts": 0}
+_DEGREES = {"ep": 1, "cp": 1, "tp": 1, "pp": 1, "dp": 1}
+_DEFAULTS: dict[str, Any] = {"zero": 0, "schedule": "1f1b", "sequence_parallel": False} | _DEGREES
+_FEATURES: dict[str, Any] = {"tied": False, "experts": 0}
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,16 @@ class TrainerCase:
         return {name: x for name, x in found.items() if x != (_DEFAULTS | _FEATURES)[name]}
 
     def simpler(self) -> Iterator["TrainerCase"]:
-        """Yield each valid case that has one option less."""
-        for name in self.options:
+        """Yield the valid cases that have no options or one option less, the cheapest first."""
+        removals = [[name] for name in sorted(self.options, key=lambda name: name not in _DEGREES)]
+        if len(removals) > 1:
+            removals.insert(0, list(self.options))
+        for names in removals:
             with suppress(SpecError):
-                if name in _FEATURES:
-                    case = replace(self, config=replace(self.config, **{name: _FEATURES[name]}))  # type: ignore[arg-type]
-                else:
-                    case = replace(self, layout=replace(self.layout, **{name: _DEFAULTS[name]}))  # type: ignore[arg-type]
-                check_layout(case.config, case.layout)
-                yield case
+                layout = replace(self.layout, **{n: x for n, x in _DEFAULTS.items() if n in names})
+                config = replace(self.config, **{n: x for n, x in _FEATURES.items() if n in names})
+                check_layout(config, layout)
+                yield TrainerCase(layout, config)
 
     def model(self) -> Transformer:
         """Return the model in float64, with the same random weights in every process."""
@@ -96,50 +98,67 @@ def expect_single_device_result(
     """
     results: list[Result[TrainerCase]] = []
     ordered = sorted(cases, key=lambda case: (case.layout.world_size, len(case.options)))
-    try:
-        for _, same_size in groupby(ordered, key=lambda case: case.layout.world_size):
-            for result in _run(new_trainer, list(same_size), record):
+    for size, same_size in groupby(ordered, key=lambda case: case.layout.world_size):
+        pending, start = list(same_size), time.monotonic()
+        try:
+            for result in run_cases(
+                _trial(new_trainer, pending), pending[:], [size], record=record
+            ):
+                _compare(result)
                 results.append(result)
-    except Wrong as wrong:
-        raise _narrowed(new_trainer, ordered[len(results)], wrong) from None
+                pending.pop(0)
+        except Wrong as wrong:
+            # The cases may fail only together. And after a timeout, each attempt would be as slow.
+            if not pending or time.monotonic() - start > TIMEOUT_SECONDS:
+                raise
+            passed = {result.case for result in results}
+            raise _narrowed(new_trainer, pending[0], wrong, passed) from None
     return results
 
 
-def _narrowed(new_trainer: NewTrainer, case: TrainerCase, wrong: Wrong) -> Wrong:
+def _narrowed(
+    new_trainer: NewTrainer, case: TrainerCase, wrong: Wrong, passed: set[TrainerCase]
+) -> Wrong:
+    """Return the verdict on a smallest case that fails. `passed` has the cases known to work."""
     for simpler in case.simpler():
-        try:
-            list(_run(new_trainer, [simpler], "comm"))
-        except Wrong as still_wrong:
-            return _narrowed(new_trainer, simpler, still_wrong)
+        if simpler not in passed:
+            trial, size = _trial(new_trainer, [simpler]), simpler.layout.world_size
+            try:
+                _compare(*run_quietly(trial, [simpler], size, "cpu"))
+            except Wrong as still_wrong:
+                return _narrowed(new_trainer, simpler, still_wrong, passed)
+            passed.add(simpler)
     if not case.options:
         return Wrong(str(wrong), "", "It fails even on one rank, so start with that.")
-    return Wrong(str(wrong), "", f"Smallest layout that fails: {case}. Every simpler one works.")
+    which = "that option" if len(case.options) == 1 else "any one of these options"
+    return Wrong(str(wrong), "", f"Smallest layout that fails: {case}. It works without {which}.")
 
 
-def _run(
-    new_trainer: NewTrainer, cases: list[TrainerCase], record: str
-) -> Iterator[Result[TrainerCase]]:
-    """Yield the result of each case that is right, and raise `Wrong` at the first that is not."""
+def _trial(
+    new_trainer: NewTrainer, cases: Sequence[TrainerCase]
+) -> Callable[[TrainerCase], list[StepRecord]]:
     with unwatched():
-        expected = {case: _alone(case) for case in cases}
-    recipes = {case: recipe for case, (recipe, _) in expected.items()}
+        recipes = {case: _alone(case)[0] for case in cases}
 
     def trial(case: TrainerCase) -> list[StepRecord]:
-        trainer, records = new_trainer(case.model(), case.layout, recipes[case]), []
-        for number, batch in enumerate(case.batches(), start=1):
-            records.append(record_step(trainer, *batch, span=f"step {number}"))
-        return records
+        trainer = new_trainer(case.model(), case.layout, recipes[case])
+        first, second = case.batches()
+        record = record_step(trainer, *first, "step 1")
+        return [record, record_step(trainer, *second, "step 2", before=record.after)]
 
-    for result in run_cases(trial, cases, [cases[0].layout.world_size], record=record):
-        case, (recipe, want) = result.case, expected[result.case]
-        for index, got in enumerate(zip(*result.values, strict=True)):
-            label = f"{result}, step {index + 1}"
-            step = StepComparison(got, want[index], case.config, case.layout, label)
-            with unwatched():
+    return trial
+
+
+def _compare(result: Result[TrainerCase]) -> None:
+    case, (recipe, want) = result.case, _alone(result.case)
+    for index, got in enumerate(zip(*result.values, strict=True)):
+        label = f"{result}, step {index + 1}"
+        step = StepComparison(got, want[index], case.config, case.layout, label)
+        with unwatched():
+            if not index:  # The second step starts from the weights that the first has checked.
                 step.expect_weights("before", "Check which part of the model each rank keeps.")
-                step.expect_gradients(recipe)
-                step.expect_numbers()
-        yield result
+            step.expect_gradients(recipe)
+            step.expect_numbers()
 
 
 @cache

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from labsupport.checks.verdict import Wrong, close, expect_close, name_ranks
-from labsupport.framework import Recipe
+from labsupport.framework import Recipe, is_zero_bubble
 from labsupport.model import IGNORE, Transformer, summed_loss
 from labsupport.model.mlp import MixtureOfExperts
 from labsupport.schedules.catalogue import split_layers
@@ -60,9 +60,14 @@ def _from_arrays(arrays: dict[str, Any]) -> Weights:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def record_step(trainer: Any, tokens: Tensor, targets: Tensor, span: str) -> StepRecord:
-    """Take one step with `trainer`, inside a span of the trace, and record it."""
-    before = _Snapshot.of(trainer.strategy.weights())
+def record_step(
+    trainer: Any, tokens: Tensor, targets: Tensor, span: str, before: Weights | None = None
+) -> StepRecord:
+    """Take one step with `trainer`, inside a span of the trace, and record it.
+
+    `before` may give the weights from the previous step's record, to save reading them again.
+    """
+    before = before or _Snapshot.of(trainer.strategy.weights())
     with record_function(span):
         returned = trainer.step(tokens, targets)
     return StepRecord.of(returned, trainer)._replace(before=before)
@@ -144,6 +149,9 @@ class StepComparison(NamedTuple):
             for name in (name for name in expected if name not in held):
                 evidence = "Every weight must keep the name that it has in the full model."
                 raise Wrong(f"rank {rank} has no weight called {name}", self.case, evidence)
+            if self.config.tied and "head.weight" in held:
+                what = f"on rank {rank}, the output layer is no longer tied to the embedding"
+                raise Wrong(what, self.case, "Both modules must share one parameter object.")
             for name in (name for name in held if name not in expected):
                 raise Wrong(f"rank {rank} holds {name}, which belongs elsewhere", self.case, hint)
         for name in getattr(self.want, when):
@@ -185,26 +193,37 @@ class StepComparison(NamedTuple):
         if all(close(g[n], w[n]) for g, w in zip(changes, want, strict=True) for n in w):
             evidence = f"the norm is {self.want.norm:.4g}, and the limit is {recipe.max_norm:.4g}"
             raise Wrong("the gradients were not clipped", self.case, evidence)
-        count = f"{len(wrong)} of the {len(self.want.before)} weights have a wrong gradient."
-        order = "This is the first of them in the backward pass." if len(wrong) > 1 else ""
-        hint = f"{count} {order}\nLikely cause: {self._cause(wrong, got, want)}"
+        count = "Every other weight has the right gradient."
+        if len(wrong) > 1:
+            count = f"{len(wrong)} of the {len(self.want.before)} weights have a wrong gradient. "
+            count += "This is the first of them in the backward pass."
+        is_clipped = self.want.norm > recipe.max_norm
+        hint = f"{count}\nLikely cause: {self._cause(wrong, got, want, is_clipped)}"
         self._expect(f"the gradient of {wrong[0]}", wrong[0], got, want, hint=hint)
 
-    def _cause(self, wrong: list[str], got: list[Weights], want: list[Weights]) -> str:
+    def _cause(
+        self, wrong: list[str], got: list[Weights], want: list[Weights], is_clipped: bool
+    ) -> str:
         first, layout = wrong[0], self.layout
-        pairs = [(g[n], w[n]) for g, w in zip(got, want, strict=True) for n in w]
-        ratio = float(sum((g * w).sum() for g, w in pairs) / sum((w * w).sum() for _, w in pairs))
+        ranks = [[(g[n], w[n]) for n in w] for g, w in zip(got, want, strict=True)]
+        pairs = [pair for rank in ranks for pair in rank]
         losses = [torch.tensor(record.loss, dtype=torch.float64) for record in self.got]
-        if all(close(g, ratio * w, 1e-8) for g, w in pairs):
-            return _SCALED if ratio else _NO_UPDATE
+        if not any(g.any() for g, _ in pairs):
+            return _NO_UPDATE
+        # Only the second step is clipped, and the first has passed.
+        if is_clipped and all(map(_is_multiple, ranks)):
+            return _CLIPPING
+        if _is_multiple(pairs):
+            return _SCALED
         if not any(close(loss, loss.new_tensor(self.want.loss)) for loss in losses):
             return _FORWARD
-        if layout.schedule.startswith("zb") and not any(g[first].any() for g in got if first in g):
-            return _NO_W
-        if all(name.endswith(("norm.weight", "router.weight")) for name in wrong) and layout.tp > 1:
-            return _COPIES_ON_TP
         if wrong == ["embedding.weight"]:
             return _TIED if self.config.tied and layout.pp > 1 else _EMBEDDING
+        if is_zero_bubble(layout) and not any(name.endswith("norm.weight") for name in wrong):
+            return _NO_W  # The norm layers get their gradients in B.
+        along_tp = r"norm\.|router\." + (r"|experts\." if layout.ep == 1 else "")
+        if layout.tp > 1 and all(re.search(along_tp, name) for name in wrong):
+            return _COPIES_ON_TP
         if layout.ep > 1 and (expert_flags := {".experts." in name for name in wrong}) != {0, 1}:
             return _EXPERTS if True in expert_flags else _COPIES_ON_EP
         if first.endswith("router.weight"):
@@ -232,6 +251,12 @@ class StepComparison(NamedTuple):
         expect_close(name, values, expected, self.case, hint=hint)
 
 
+def _is_multiple(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    """Whether one factor turns the second tensor of every pair into the first."""
+    got, want = (torch.cat([x.flatten() for x in side]) for side in zip(*pairs, strict=True))
+    return close(got, want * (got @ want) / (want @ want), 1e-8)
+
+
 _REPORTED_LOSS = (
     "Return the loss of the global batch on every rank, without the loss scale. Count a term once "
     "if several ranks compute it."
@@ -243,6 +268,10 @@ _NORM = (
 _SCALED = (
     "every gradient is off by the same factor. Strategies sum and do not average. Divide the loss "
     "by the valid tokens of the global batch, and multiply it by `optimizer.scale`."
+)
+_CLIPPING = (
+    "this step is clipped, and the factor is wrong. Every rank must multiply its gradients by "
+    "max_norm / (norm + 1e-6), with the global norm."
 )
 _NO_UPDATE = "no weight has changed. Check that the optimizer runs, and that the norm is finite."
 _FORWARD = (
