@@ -234,8 +234,8 @@ figures.generator()
 #
 # | Call | Meaning |
 # | --- | --- |
-# | `receive(kind, i)` | waits for the input of F or the output's gradient for B; None if there is none |
-# | `send(kind, i, tensor)` | sends the output of F or the input's gradient from B, if a stage needs it |
+# | `receive(kind, i)` | returns F's input or B's output gradient; None if there is none |
+# | `send(kind, i, tensor)` | sends F's output or B's input gradient, if a stage needs it |
 # | `close()` | waits for all messages, after the last action |
 #
 # ### Exercise 3: the executor
@@ -340,8 +340,8 @@ reveal(extra_prediction, round(sum(held.values)), "parameters")
 # <details><summary>Explanation</summary>
 #
 # Both stages hold the embedding, which adds $256 \cdot 128 = 32{,}768$ parameters. There are two
-# norm layers per block and a final one. Both tp ranks hold them, which adds $11 \cdot 128 = 1{,}408$.
-# The total is 34,176.
+# norm layers per block and a final one. Both tp ranks hold them, which adds
+# $11 \cdot 128 = 1{,}408$. The total is 34,176.
 #
 # </details>
 
@@ -665,9 +665,9 @@ assert abs(first_loss - expected[0]) < 1e-10 and difference > 1e-3
 #
 # <details><summary>Answer</summary>
 #
-# The two ranks in `mesh.ends` have the same dp and tp coordinates, so they hold the same shard. Sums
-# can be done in any order. Summing after the reduce-scatter also sends $N$ times less. This needs
-# both stages to shard the weight in the same way, so under ZeRO-3 it is alone in its FSDP unit.
+# The two ranks in `mesh.ends` have the same dp and tp coordinates, so they hold the same shard.
+# Sums can be done in any order, and summing after the reduce-scatter sends $N$ times less. Both
+# stages must shard the weight in the same way, so under ZeRO-3 it is alone in its FSDP unit.
 #
 # </details>
 #

@@ -247,5 +247,5 @@ class Trainer3D:
 
 def entry_3d(model: Transformer, recipe: Recipe) -> Trainer3D:
     """Return a trainer whose layout meets the gold targets of the challenge."""
-    layout = CHALLENGE.layout(dp=2, pp=2, tp=2, sequence_parallel=True, zero=1, schedule="zb-h1")
+    layout = CHALLENGE.layout(pp=4, tp=2, sequence_parallel=True, schedule="zb-h1")
     return Trainer3D(model, layout, recipe)

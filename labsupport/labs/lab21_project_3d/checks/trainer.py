@@ -15,7 +15,7 @@ from labsupport.checks.composition import (
     expect_single_device_result,
     refuse_course_trainers,
 )
-from labsupport.framework import Recipe
+from labsupport.framework import Recipe, is_zero_bubble
 from labsupport.labs.lab21_project_3d import answers
 from labsupport.labs.lab21_project_3d.challenge import CHALLENGE
 from labsupport.trace import Trace
@@ -44,11 +44,12 @@ def _expect_parallel(results: dict[TrainerCase, Result[TrainerCase]]) -> None:
     steps = {case: result.trace.within("step 2") for case, result in results.items()}
     for case, trace in steps.items():
         ran, m = _actions(trace, case.layout.world_size - 1), case.layout.micro_batches
-        if ran.count("F") != m or (m > 1 and ran.startswith("FF") != (case is _SEQUENCE)):
-            if case.layout.schedule != "zb-h2" or ran.count("W") != m:
-                evidence = f"the last rank ran {ran or 'no actions'}, and m is {m}"
-                hint = "Give `run_schedule` the schedule from `make_schedule`."
-                raise Wrong("it does not follow the schedule", results[case], evidence, hint)
+        orders = {"gpipe": "F" * m + "B" * m, "1f1b": "FB" * m}
+        is_split = ran.count("F") == ran.count("W") == m
+        if not (is_split if is_zero_bubble(case.layout) else ran == orders[case.layout.schedule]):
+            evidence = f"the last rank ran {ran or 'no actions'}, with m = {m}"
+            hint = "Give `run_schedule` the schedule from `make_schedule`."
+            raise Wrong("it does not follow the schedule", results[case], evidence, hint)
     comms = steps[_OVERLAPPED].comms(0)
     replicas = [comm for comm in comms if comm.group == (0, 2) and comm.op == "all_reduce"]
     if not any(comm.in_backward for comm in replicas):
