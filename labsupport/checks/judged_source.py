@@ -30,10 +30,15 @@ def record_source(answer: Any) -> None:
     shell.display_pub.publish({}, metadata={"labsupport": record})
 
 
-def record_score(seconds: float, peak_bytes: int, medal: str | None) -> None:
+def record_score(seconds: float, peak_bytes: int, medal: str | None, text: str) -> None:
     """Add a project's score to the cell's outputs, apart from any text that an answer can print."""
     if hasattr(shell := running_shell(), "kernel"):
-        score = {"seconds": float(seconds), "peak_bytes": int(peak_bytes), "medal": medal}
+        score = {
+            "seconds": float(seconds),
+            "peak_bytes": int(peak_bytes),
+            "medal": medal,
+            "text": text,
+        }
         shell.display_pub.publish(
             {}, metadata={"labsupport": {"version": _VERSION, "score": score}}
         )

@@ -13,7 +13,7 @@ from labsupport.checks.verdict import Wrong
 from labsupport.launch.tracebacks import register
 
 LOADED = "__loaded_answers__"
-"""In a namespace that `load_answers` has filled, this variable holds the names that it set."""
+"""In a namespace that `load_answers` has filled, this variable holds what it has loaded."""
 MODULE_PREFIX = "your_lab"
 """Each earlier lab's answers are in a module of their own, such as `your_lab05`."""
 
@@ -26,7 +26,11 @@ def stand_in(reference: Any, namespace: dict[str, Any]) -> Any:
     source, label = inspect.getsource(reference), stand_in_label(reference)
     register({label: source})
     exec(compile(source, label, "exec"), namespace)
-    copy = namespace[reference.__name__]
+    return note_stand_in(namespace[reference.__name__])
+
+
+def note_stand_in(copy: Any) -> Any:
+    """Remember that `copy` was compiled from a reference answer, and return it."""
     _stand_ins.add(copy)
     return copy
 

@@ -112,7 +112,7 @@ class Challenge:
                 f"With the reference: {_figures(score.seconds, score.peak_bytes)}",
             ]
         else:
-            record_score(score.seconds, score.peak_bytes, score.medal)
+            record_score(score.seconds, score.peak_bytes, score.medal, str(score))
             lines = [*self._next_medal(score.medal), f"Score: {score}"]
         return "\n  ".join(["equals one device", *lines])
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from labsupport.course.autograde import Unreadable, Work, carry, find_answer, mark, read_notebook
 from labsupport.course.editions import ExerciseCells, exercises_in, read_lab
+from labsupport.course.finding import editions_in
 from labsupport.course.labs import choose_labs, shipped_labs
 from labsupport.course.saved_verdicts import saved_verdict
 from labsupport.lab_folder import MARKER, ORIGINAL, support_files
@@ -15,6 +16,10 @@ from labsupport.specs import SpecError
 
 State = Literal["passed", "failed", "written", "not attempted"]
 _SIGNS: dict[State, str] = {"passed": "✓", "failed": "✗", "written": "?", "not attempted": "○"}
+
+
+class _Score(str):
+    """A message that is a recorded score, and not text that an answer may have printed."""
 
 
 def progress(folder: Path, wanted: Sequence[str] = (), *, check: bool = False) -> None:
@@ -69,9 +74,7 @@ def _notebooks(folder: Path, wanted: Sequence[str]) -> list[tuple[Path, Path]]:
     found = {
         path: lab
         for lab in shipped_labs()
-        for parent in ("", "*/", f"*/{lab.stem}/")
-        for name in (lab.name, f"{lab.stem}.new*.ipynb")  # The second is from `upgrade.py`.
-        for path in sorted(folder.glob(parent + name))
+        for path in editions_in(lab, folder, ["", "*/", f"*/{lab.stem}/"])
     } | originals
     chosen = choose_labs(wanted, [*shipped_labs(), *originals.values()])
     return [
@@ -84,7 +87,7 @@ def _notebooks(folder: Path, wanted: Sequence[str]) -> list[tuple[Path, Path]]:
 def states(
     lab: Path, work: Work, *, check: bool = False, folder: Path | None = None
 ) -> Iterator[tuple[ExerciseCells, State, str]]:
-    """Each exercise of `lab`, its state in `work`, and its check's message.
+    """Each exercise of `lab`, its state in `work`, and its check's message or its score.
 
     `folder` holds the code of an instructor's lab.
     """
@@ -99,7 +102,8 @@ def states(
         if not (answer := find_answer(work, name)):
             yield exercise, "not attempted", ""
         elif verdict := verdicts.get(name) or saved_verdict(work, name, answer.cell, unedited):
-            yield exercise, "passed" if verdict.passed else "failed", verdict.message
+            message = _Score(verdict.score.text) if verdict.score else verdict.message
+            yield exercise, "passed" if verdict.passed else "failed", message
         else:
             yield exercise, "written", ""
 
@@ -107,4 +111,6 @@ def states(
 def _line(exercise: ExerciseCells, state: State, message: str) -> str:
     name = f"{exercise.name} (extension)" if exercise.extension else exercise.name
     reason = re.sub(r"\A✗ \w+", "", message).partition("\n")[0] if state == "failed" else ""
+    if isinstance(message, _Score):
+        reason = f": {message}"
     return f"  {_SIGNS[state]} {name:38} {state}{reason}"

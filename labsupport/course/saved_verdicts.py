@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from labsupport.course.autograde import Verdict, Work
-from labsupport.course.autograde.reading import Cell
+from labsupport.course.autograde.reading import Cell, RecordedScore
 from labsupport.course.editions import checks
-from labsupport.statements import Statement, reaching, statements
+from labsupport.statements import Statement, reaching, statements, statements_of
 
 
 class _SavedVerdict(NamedTuple):
@@ -27,7 +27,8 @@ def saved_verdict(work: Work, name: str, answer: int, lab: Work) -> Verdict | No
     saved.sort(key=lambda each: work.cells[each.cell].execution_count)
     every = statements(work.cells, [name])
     present = {statement.fingerprint for statement in every}
-    given = {statement.fingerprint for statement in statements(lab.cells)}
+    code = [(at, cell.source) for at, cell in enumerate(lab.cells) if cell.cell_type == "code"]
+    given = {s.fingerprint for at, source in code for s in statements_of(source, at)}
     recorded = [each for each in saved if each.source is not None]
     for each in reversed(recorded or saved[-1:]):
         own = _own_code(every, name, max(each.cell, answer), given)
@@ -41,18 +42,20 @@ def saved_verdict(work: Work, name: str, answer: int, lab: Work) -> Verdict | No
 
 
 def _verdicts_in(cell: Cell, at: int, name: str) -> Iterator[_SavedVerdict]:
-    source = None
+    source = score = None
     for output in cell.outputs:
+        score = RecordedScore.read(output.get("metadata")) or score
         match output.get("metadata"):
             case {"labsupport": {"version": 1, "answer": answer, "source": list(hashes)}}:
                 source = set(map(str, hashes)) if answer == name else source
+                score = None  # Another check begins.
         if source is None and not checks(cell, name):
             continue
         message = str(output.get("evalue"))
         if output.get("ename") == "CheckFailed" and message.startswith(f"✗ {name}:"):
             yield _SavedVerdict(at, Verdict(False, message), source)
         elif f"✓ {name}:" in "".join(map(str, output.get("text") or "")):
-            yield _SavedVerdict(at, Verdict(True, ""), source)
+            yield _SavedVerdict(at, Verdict.of_pass("", score), source)
 
 
 def _own_code(

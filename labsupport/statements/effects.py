@@ -19,7 +19,7 @@ from typing import Any
 
 from labsupport.statements.dependencies import needed
 from labsupport.statements.ipython_syntax import sets_environment
-from labsupport.statements.parsing import Statement, statements_of
+from labsupport.statements.parsing import Definition, Statement, statements_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -59,6 +59,12 @@ def with_effects(found: Sequence[Statement], exercises: Collection[str] = ()) ->
             changed |= scope.changed_by([statement.node])
         result.append(replace(statement, binds=statement.assigns | changed))
     return result
+
+
+def without_experiments(found: Sequence[Statement], exercises: Collection[str]) -> list[Statement]:
+    """Leave out the statements that launch ranks, check or draw when they run."""
+    notebook = _Notebook(found, exercises)
+    return [s for s in found if isinstance(s.node, Definition) or not notebook.is_experiment(s)]
 
 
 class _Notebook:

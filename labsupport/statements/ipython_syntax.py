@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from typing import Any
 
 _CODE_CELL_MAGIC = re.compile(r"\A\s*%%(?:time|capture|prun)\b.*")
@@ -27,6 +28,21 @@ def translate(source: str) -> str:
 
         return TransformerManager().transform_cell(source)
     return source
+
+
+def skipped_lines(source: str) -> int:
+    """How many lines `translate` removes from the top of a cell."""
+    return re.findall(r"\A(?:[ \t]*(?:%%(?:time|capture|prun)\b.*)?\n)*", source)[0].count("\n")
+
+
+def syntax_error(source: str) -> SyntaxError | None:
+    """The error that keeps a cell from running, with a line number in its translation."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(translate(source), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+    except SyntaxError as error:
+        return error
+    return None
 
 
 def shell_call(node: ast.AST) -> list[str] | None:

@@ -15,6 +15,7 @@ import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
+from labsupport.course.autograde.reading import RecordedScore
 from labsupport.launch import LabError
 
 TAMPER_CHECK = "labsupport.course.autograde.tamper_check"
@@ -31,6 +32,7 @@ class Reply(NamedTuple):
     error_name: str | None = None
     printed: str = ""
     """The start and the end of what it printed, however it ended."""
+    score: RecordedScore | None = None
 
 
 class Kernel:
@@ -98,6 +100,7 @@ class Kernel:
         """
         request = self.client.execute(code, allow_stdin=False, stop_on_error=False)
         printed, channel, interrupted = "", self.client.iopub_channel, False
+        score = None
         while (now := time.monotonic()) < deadline + grace:
             if now >= deadline and not interrupted:
                 self.manager.interrupt_kernel()
@@ -113,10 +116,12 @@ class Kernel:
                 continue
             if message["msg_type"] == "stream" and content["name"] == "stdout":
                 printed = _shortened(printed + content["text"])
+            elif message["msg_type"] == "display_data":
+                score = RecordedScore.read(content.get("metadata")) or score
             elif content.get("execution_state") == "idle":
                 channel = self.client.shell_channel
             elif message["msg_type"] == "execute_reply":
-                reply = _reply(content, printed)._replace(printed=printed)
+                reply = _reply(content, printed)._replace(printed=printed, score=score)
                 return reply._replace(status="interrupted") if interrupted else reply
         return Reply("timeout", printed=printed)
 

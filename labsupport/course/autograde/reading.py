@@ -29,6 +29,25 @@ class Work(NamedTuple):
     """Identifies the text of the lab that it is a copy of. The first release has none."""
 
 
+class RecordedScore(NamedTuple):
+    """A project's score, as `checks/judged_source.py` records it in an output's metadata."""
+
+    seconds: float
+    peak_bytes: int
+    medal: str | None
+    text: str
+
+    @classmethod
+    def read(cls, metadata: Any) -> "RecordedScore | None":
+        """The score in the metadata of an output or a cell, if it has one."""
+        match metadata:
+            case {"labsupport": {"score": {"medal": str() | None as medal} as score}}:
+                match score:
+                    case {"seconds": float(seconds), "peak_bytes": int(peak), "text": str(text)}:
+                        return cls(seconds, peak, medal, text)
+        return None
+
+
 def read_notebook(path: Path) -> Work:
     try:
         if not path.is_file():

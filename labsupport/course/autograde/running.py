@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from labsupport.course.autograde.kernel import TAMPER_CHECK, Kernel, Reply
+from labsupport.course.autograde.reading import RecordedScore
 from labsupport.statements import imports_first, plain_python, reaching, statements
 
 if TYPE_CHECKING:
@@ -22,9 +23,22 @@ _CHECK_CALL = re.compile(r"(?m)^check\((\w+)(?=[,)])(?!.*against=)")
 _IN_KERNEL = f"__import__('sys').modules[{TAMPER_CHECK!r}]"
 
 
-class Verdict(NamedTuple):
+class _Outcome(NamedTuple):
     passed: bool
     message: str
+
+
+class Verdict(_Outcome):
+    """The result of a check. It unpacks as `passed, message`."""
+
+    score: RecordedScore | None = None
+    """The score of a project's entry that has passed."""
+
+    @classmethod
+    def of_pass(cls, message: str, score: RecordedScore | None) -> Verdict:
+        verdict = cls(True, message)
+        verdict.score = score
+        return verdict
 
 
 class CheckProgram(NamedTuple):
@@ -145,7 +159,7 @@ def _execute(kernel: Kernel, program: CheckProgram, deadline: float) -> Reply:
 
 def _verdict(name: str, reply: Reply, time_limit: float) -> Verdict:
     if reply.status == "ok":
-        return Verdict(True, reply.text)
+        return Verdict.of_pass(reply.text, reply.score)
     reasons = {
         "timeout": f"it did not finish in {time_limit:g} s",
         "died": "it ended the kernel",

@@ -87,7 +87,7 @@ def _score(course: Course, lab: str, student: str) -> str:
 def _export(course: Course) -> str:
     """Write grades.csv, or grades-2.csv and so on if the instructor has edited that."""
     with course.gradebook() as book:
-        content = grades_csv(book)
+        content = grades_csv(book, layout=course.layout)
     name, number = "grades.csv", 1
     while copy_files(course.root, {name: content})[name] == "kept":
         number += 1

@@ -2,13 +2,19 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from nbgrader.api import Assignment, Gradebook, MissingEntry, Student
+from nbgrader.coursedir import CourseDirectory
 from nbgrader.plugins import ExportPlugin
+
+from labsupport.course.autograde.reading import RecordedScore
+from labsupport.course.labs import shipped_labs
+from labsupport.specs import SpecError
 
 EXTENSION = "extension-"  # starts the grade id of an extension's check
 COLUMNS = (
@@ -16,11 +22,13 @@ COLUMNS = (
     *("core", "max_core", "extension", "max_extension", "late_penalty", "score", "max_score"),
     "note",
 )
+SCORE_COLUMNS = ("step_time_ms", "peak_memory_mb", "medal")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LOOKS_LIKE_A_VALUE = re.compile(
     rf"true|false|{_MONTH}[\W\d]*\d|[\d\W]*\d[\d\W]*(e[+-]?\d+|[ap]m?|{_MONTH}[\W\d]*|t[\d\W]+z?)?",
     re.IGNORECASE,
 )
+_NO_SCORE = ("",) * len(SCORE_COLUMNS)
 
 
 def as_text(value: str | None) -> str:
@@ -31,18 +39,31 @@ def as_text(value: str | None) -> str:
 
 
 def grades_csv(
-    book: Gradebook, assignments: Collection[str] = (), students: Collection[str] = ()
+    book: Gradebook,
+    assignments: Collection[str] = (),
+    students: Collection[str] = (),
+    layout: CourseDirectory | None = None,
 ) -> bytes:
-    """A row for each student and assignment; all of either, if none are named."""
+    """A row for each student and assignment; all of either, if none are named.
+
+    If the course has a project, its scores are read from the graded notebooks in `layout`.
+    """
+    projects = {lab.stem for lab in shipped_labs() if "_project_" in lab.stem}
+    projects &= {assignment.name for assignment in book.assignments}
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(COLUMNS)
+    writer.writerow(COLUMNS + SCORE_COLUMNS if projects else COLUMNS)
     for assignment in sorted(book.assignments, key=lambda assignment: assignment.name):
         for student in sorted(book.students, key=lambda student: student.id):
             if assignment.name in (assignments or [assignment.name]) and (
                 student.id in (students or [student.id])
             ):
-                writer.writerow(_row(book, assignment, student))
+                row = _row(book, assignment, student)
+                if layout and assignment.name in projects:
+                    row += _score(layout, assignment.name, student.id)
+                elif projects:
+                    row += _NO_SCORE
+                writer.writerow(row)
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads accents
 
 
@@ -69,6 +90,19 @@ def _row(book: Gradebook, assignment: Assignment, student: Student) -> list[Any]
     return [*map(as_text, words), timestamp, *(round(float(n), 6) for n in points), note]
 
 
+def _score(layout: CourseDirectory, lab: str, student: str) -> tuple[Any, ...]:
+    path = Path(layout.format_path(layout.autograded_directory, student, lab), f"{lab}.ipynb")
+    try:
+        found = [RecordedScore.read(c["metadata"]) for c in json.loads(path.read_bytes())["cells"]]
+    except FileNotFoundError:
+        return _NO_SCORE
+    except (OSError, ValueError, KeyError, TypeError):
+        raise SpecError(f"Cannot read the score in {path}. Grade it again with --force.") from None
+    if not (score := next(filter(None, found), None)):
+        return _NO_SCORE
+    return round(1e3 * score.seconds, 6), score.peak_bytes / 1e6, as_text(score.medal)
+
+
 class SpreadsheetExport(ExportPlugin):
     """nbgrader's own exporter quotes nothing, so a comma in a name moves every column."""
 
@@ -76,4 +110,5 @@ class SpreadsheetExport(ExportPlugin):
         target = Path(self.to or "grades.csv")
         self.log.info("Exporting grades to %s", target)
         assignments, students = ([str(x) for x in xs] for xs in (self.assignment, self.student))
-        target.write_bytes(grades_csv(gradebook, assignments, students))
+        layout = getattr(self.parent, "coursedir", None) or CourseDirectory(config=self.config)
+        target.write_bytes(grades_csv(gradebook, assignments, students, layout))

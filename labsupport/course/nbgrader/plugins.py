@@ -191,7 +191,12 @@ class RunChecks(preprocessors.Execute):
             return super().preprocess(nb, resources, km)
         _remove_solutions(_folder(self.config, "autograded", resources))  # feedback copies these
         files = support_files(_folder(self.config, "source", resources))
-        for at, (passed, message) in mark(nb, self.time_limit, files):
+        for at, verdict in mark(nb, self.time_limit, files):
+            passed, message = verdict
+            if verdict.score:  # The gradebook has no place for it, so the export reads it here.
+                nb.cells[at].metadata.setdefault("labsupport", {})["score"] = (
+                    verdict.score._asdict()
+                )
             if passed:
                 output = nbformat.v4.new_output("stream", name="stdout", text=message)
             else:

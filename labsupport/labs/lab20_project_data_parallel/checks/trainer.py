@@ -90,4 +90,4 @@ def _expect_edge_cases(result: Result[TrainerCase]) -> None:
 
 @judges(answers.data_parallel_entry)
 def _data_parallel_entry(answer: Any) -> str:
-    return f"equals one device\n  Score: {CHALLENGE.score(answer)}"
+    return CHALLENGE.verdict(answer)

@@ -104,4 +104,4 @@ def _trainer_3d(answer: Any) -> str:
 
 @judges(answers.entry_3d)
 def _entry_3d(answer: Callable[..., Any]) -> str:
-    return f"equals one device\n  Score: {CHALLENGE.score(answer)}"
+    return CHALLENGE.verdict(answer)
