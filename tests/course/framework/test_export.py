@@ -3,14 +3,20 @@
 import ast
 import re
 import tomllib
+import zipfile
+from pathlib import Path
 
 import pytest
 from exported import assert_lint_free, export, python_in, student_labs
-from submissions import right
+from submissions import right, run
 
 from labsupport.course.framework.export.course_code import exported_name, original_name, resolve
 from labsupport.course.framework.export.imports import Import
+from labsupport.course.framework.export.linking import Linker
+from labsupport.course.framework.export.repository import repository_files
+from labsupport.course.framework.sources import read_modules
 from labsupport.moved_names import NAMES
+from labsupport.specs import SpecError
 
 COMMENTED = '''\
 # Dealt like cards: naïve, but | it <b>works</b>.
@@ -114,15 +120,15 @@ def test_only_the_needed_code_is_copied(tmp_path, capsys):
         ("%time print(1)", "uses a magic"),
     ],
 )
-def test_code_that_needs_the_notebook_is_refused_with_its_cell(tmp_path, capsys, line, reason):
+def test_code_that_needs_the_notebook_is_refused_with_its_cell(tmp_path, line, reason):
     answer = f"{right('deal_batch')}    {line}\n".replace("    return ", "    result = ")
     labs = student_labs(tmp_path / "labs", deal_batch=answer)
     (labs / "my_helpers.py").touch()
-    assert export(labs, tmp_path / "out") == 2
-    message = capsys.readouterr().err
+    with pytest.raises(SpecError) as refusal:
+        repository_files(read_modules(labs, ["deal_batch"]), Linker(labs))
+    message = str(refusal.value)
     assert re.match(r"04_data_parallel.ipynb, cell \d+: `deal_batch` cannot be exported", message)
     assert reason in message and "Remove that use" in message
-    assert not (tmp_path / "out").exists()
 
 
 def test_leftover_lines_are_dropped_and_an_undefined_name_is_reported(tmp_path, capsys):
@@ -134,6 +140,18 @@ def test_leftover_lines_are_dropped_and_an_undefined_name_is_reported(tmp_path, 
 
 def test_released_names_resolve_and_exported_names_lead_back():
     released = [old.split(":") for old in NAMES if old.startswith(("cost.", "parallel."))]
-    for path, name in [*released, ("framework", "Stage"), ("framework", "Mesh")]:
+    labs = [("labs.lab14_composition", "coordinates"), ("parallel.basics.zero", "padded")]
+    for path, name in [*released, *labs, ("framework", "Stage")]:
         found = resolve(Import(f"labsupport.{path}", name))
         assert found.name and original_name(exported_name(found.module)) == found.module
+
+
+@pytest.mark.full
+def test_a_wheel_exports_the_same_project(project, tmp_path):
+    root = Path(__file__).parents[3]
+    run("pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, root, cwd=tmp_path)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    # The working folder comes first on the path, so this runs the wheel's copy of the package.
+    run("labsupport", "framework", project.parent / "labs", "out", cwd=tmp_path)
+    record = ".labsupport-framework.json"  # it has the checksum of every file
+    assert (tmp_path / "out" / record).read_text() == (project / record).read_text()

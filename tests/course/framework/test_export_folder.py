@@ -57,7 +57,8 @@ def test_an_emptied_folder_is_written_again_and_a_damaged_record_loses_nothing(t
 @pytest.mark.parametrize(
     ("labs", "out", "message"),
     [
-        ("missing", "out", "missing is not a folder"),
+        ("missing", "out", "Cannot read the labs in"),
+        ("drafts", "out", "drafts has none of the labs"),
         ("notes", "out", "notes has no labs"),
         ("labs", "notes/todo.txt", "todo.txt is not a folder"),
         ("labs", "notes/../labs", "is the folder of your labs"),
@@ -73,6 +74,8 @@ def test_an_emptied_folder_is_written_again_and_a_damaged_record_loses_nothing(t
 def test_an_unsuitable_folder_gets_a_message_and_no_change(tmp_path, capsys, labs, out, message):
     student_labs(tmp_path / "labs", "deal_batch")
     (tmp_path / "locked").mkdir(0o500)
+    (tmp_path / "drafts").mkdir()
+    (tmp_path / "drafts/Untitled.ipynb").write_text('{"cells": []}')
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/todo.txt").write_text("mine")
     before = contents(tmp_path)

@@ -29,36 +29,49 @@ _MEANINGS = {
 
 def export_framework(folder: Path, out: Path) -> None:
     """Write the answers in the notebooks of `folder` as a repository in `out`."""
-    try:
-        _check_folders(folder, out)
+    _check_labs(folder)
+    with _writing_to(out):
+        _check_out(out, folder)
         # The student's own files must still find what they import after this update.
         imports = list(_imports_in_edited_files(out))
-    except OSError as error:
-        raise SpecError(f"Cannot read {error.filename}: {error.strerror}.") from None
     wanted = {"Trainer5D"} | {i.name for i in imports if i.name and _is_answer(i.module, i.name)}
     labs, linker = read_modules(folder, wanted), Linker(folder)
-    files = repository_files(labs, linker, [i for i in imports if i.module.startswith(COURSE)])
-    try:
-        outcomes = sync_folder(out / RECORD, {name: text.encode() for name, text in files.items()})
-    except OSError as error:
+    if not any(lab.notebook for lab in labs):
         raise SpecError(
-            f"Cannot write the project in {out}: {error.strerror}. Name a folder that you can "
-            "write to."
-        ) from None
+            f"{folder} has none of the labs that the framework uses, such as {labs[0].lab.name}. "
+            "Name the folder that has your notebooks."
+        )
+    files = repository_files(labs, linker, [i for i in imports if i.module.startswith(COURSE)])
+    with _writing_to(out):
+        outcomes = sync_folder(out / RECORD, {name: text.encode() for name, text in files.items()})
     _report_answers(labs)
     for warning in linker.warnings:
         print(f"Warning: {warning}")
     _report_files(outcomes, out)
 
 
-def _check_folders(folder: Path, out: Path) -> None:
-    if not folder.is_dir():
-        raise SpecError(f"{folder} is not a folder. Name the folder that has your notebooks.")
-    if not any(path.suffix == ".ipynb" for path in folder.iterdir()):
+@contextlib.contextmanager
+def _writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         raise SpecError(
-            f"{folder} has no labs. Name the folder that has your notebooks, which `labsupport "
-            "init` created."
-        )
+            f"Cannot write the project in {out}: {error.strerror}. Name a folder that you can "
+            "write to."
+        ) from None
+
+
+def _check_labs(folder: Path) -> None:
+    fix = "Name the folder that has your notebooks, which `labsupport init` created."
+    try:
+        has_notebook = any(path.suffix == ".ipynb" for path in folder.iterdir())
+    except OSError as error:
+        raise SpecError(f"Cannot read the labs in {folder}: {error.strerror}. {fix}") from None
+    if not has_notebook:
+        raise SpecError(f"{folder} has no labs. {fix}")
+
+
+def _check_out(out: Path, folder: Path) -> None:
     if not os.path.lexists(out):
         return
     if not out.is_dir():

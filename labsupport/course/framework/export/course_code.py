@@ -76,12 +76,12 @@ def star_names(module: str) -> list[str]:
 def exported_name(module: str) -> str:
     """The name of the course's `module` in the exported project."""
     path = module.removeprefix("labsupport").removeprefix(".framework")
-    return COURSE + re.sub(r"^\.labs\.(lab\d+)\w+\.", r".labs.\1_", path)
+    return COURSE + re.sub(r"^\.labs\.(lab\d+)\w+\.", r".labs.\1_", path).removesuffix("_answers")
 
 
 def original_name(exported: str) -> str:
     """The inverse of `exported_name`."""
-    path = exported.removeprefix(COURSE)
+    path = re.sub(r"^\.labs\.lab\d+$", r"\g<0>_answers", exported.removeprefix(COURSE))
     for lab in pkgutil.iter_modules(labs.__path__):
         start = f".labs.{lab.name[:5]}_"
         if path.startswith(start) and path != f".labs.{lab.name}":

@@ -92,8 +92,8 @@ class Linker:
     def copy(self, wanted: Import) -> Import:
         """Copy the definition that `wanted` imports, and return the import of the copy."""
         if wanted.package != "labsupport":
-            is_local = any((self.folder / f"{wanted.package}{end}").is_file() for end in _LOCAL)
-            if is_local or not wanted.package:
+            paths = (self.folder / f"{wanted.package}{end}" for end in (".py", "/__init__.py"))
+            if not wanted.package or any(path.is_file() for path in paths):
                 raise NotExportable(f"imports your own file {wanted.module}, which is not a lab")
             self.libraries.add(wanted.package)
             return wanted
@@ -145,12 +145,15 @@ class Linker:
             if "__file__" in statement.needs and module in self.course.values():
                 raise NotExportable("needs one of the course's data files")
             tree = parse(text)
-            replacements, modules = self._redirect(module, statement, tree)
+            # The text has no `@exercise`, so it may need fewer names than the statement.
+            needs = statement.needs & {n.id for n in ast.walk(tree) if isinstance(n, ast.Name)}
+            annotated = names_in_annotations(tree) - needs
+            replacements, modules = self._redirect(module, needs | annotated, tree)
             module.body[candidate] = replace_nodes(text, replacements)
-            for name in sorted(statement.needs - modules):
+            for name in sorted(needs - modules):
                 if not self._require(module, name) and candidate.label:
                     self.warnings.append(f"{candidate.label}: `{name}` is not defined.")
-            for name in sorted(names_in_annotations(tree) - statement.needs - modules):
+            for name in sorted(annotated - modules):
                 if not self._require(module, name):
                     spare = [each for each in module.spare if each.variable == name]
                     module.imports.update([self.copy(each) for each in spare[:1]])
@@ -165,14 +168,14 @@ class Linker:
             ) from None
 
     def _redirect(
-        self, module: OutputModule, statement: Statement, tree: ast.Module
+        self, module: OutputModule, needs: frozenset[str], tree: ast.Module
     ) -> tuple[dict[ast.stmt | ast.expr, str], set[str]]:
         """Rewrite a statement's nested imports, and its uses of the course's modules as a whole.
 
         Returns the new text of those nodes, and the variables that referred to such modules.
         """
         replacements: dict[ast.stmt | ast.expr, str] = {}
-        visible = [i for name in statement.needs for i in module.imports_of(name)]
+        visible = [i for name in needs for i in module.imports_of(name)]
         modules = {i.variable: found for i in visible if (found := _course_module(i))}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -180,7 +183,7 @@ class Linker:
                 modules |= {i.variable: found for i in imports if (found := _course_module(i))}
                 copies = [self.copy(i) for i in imports if not _course_module(i)]
                 if copies != imports:
-                    replacements[node] = "; ".join(map(str, copies)) or "pass"
+                    replacements[node] = "\n".join(map(str, copies)) or "pass"
         for node, variable, target in _attribute_chains(tree, modules):
             copy = self.copy(target)
             if copy.name is None:
@@ -190,9 +193,6 @@ class Linker:
             module.imports.add((Import(parent, leaf) if parent else Import(leaf)).named(alias))
             replacements[node] = f"{alias}.{copy.name}"
         return replacements, set(modules)
-
-
-_LOCAL = (".py", "/__init__.py")
 
 
 def _course_module(wanted: Import) -> Import | None:

@@ -23,7 +23,11 @@ from labsupport.statements import statements, statements_of
 
 _TEMPLATES = Path(__file__).with_name("template")
 _SCRIPTS = {"train.py": "train.py", "tests/test_one_device.py": "test_one_device.py"}
-_PROJECT_MODULES = {"20": "strategies", "21": "parallel_3d", "22": "trainer"}
+_PROJECTS = {  # the module and the topic; other labs have theirs in their names and headings
+    "20": ("strategies", "One interface for DDP and the three ZeRO stages"),
+    "21": ("parallel_3d", "A tensor-parallel stage, and the pipeline executor"),
+    "22": ("trainer", "The trainer, which combines all five kinds of parallelism"),
+}
 _COMMENTS = {
     "student": "",
     "course": "# Provided by the lab.",
@@ -74,7 +78,7 @@ line-length = 100
 def module_name(lab: Path) -> str:
     """The exported module for a lab, such as `framework.tensor_parallel`."""
     number, _, topic = lab.stem.partition("_")
-    return f"{PACKAGE}.{_PROJECT_MODULES.get(number, topic)}"
+    return f"{PACKAGE}.{_PROJECTS[number][0] if number in _PROJECTS else topic}"
 
 
 def file_name(module: str) -> str:
@@ -138,6 +142,8 @@ def _course_files(linker: Linker) -> Iterator[tuple[str, str]]:
         if any(c not in module.body and not c.statement.is_import for c in definitions):
             summary = docstring.partition("\n")[0]
             docstring = f"{summary}\n\nThis copy has only the parts that the project uses.\n"
+        if lab := re.fullmatch(rf"{COURSE}\.labs\.lab(\d+)", name):
+            docstring = f"Code that the course provides with lab {lab[1]}."
         module.docstring = docstring
         is_package = hasattr(sys.modules[original], "__path__")
         yield file_name(f"{name}.__init__" if is_package else name), module.text()
@@ -148,10 +154,11 @@ def _docstring(source: str) -> str:
 
 
 def _title(lab: Path) -> str:
-    """The topic in the heading of a shipped lab."""
+    """The topic of a shipped lab."""
+    if project := _PROJECTS.get(lab.stem[:2]):
+        return project[1]
     heading = next(c.source for c in read_notebook(lab).cells if c.source.startswith("# "))
-    topic = re.sub(r"^# Lab \d+: (Project[^:]*: )?", "", heading.partition("\n")[0])
-    return topic[0].upper() + topic[1:]
+    return heading.partition("\n")[0].partition(": ")[2]
 
 
 def _readme(labs: Sequence[LabModule]) -> str:

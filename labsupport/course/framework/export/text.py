@@ -56,12 +56,17 @@ def names_in_annotations(tree: ast.AST) -> set[str]:
 
 
 def replace_nodes(text: str, replacements: Mapping[ast.stmt | ast.expr, str]) -> str:
-    """Replace nodes of `parse(text)` that do not overlap, and leave all other text as it is."""
+    """Replace nodes of `parse(text)` that do not overlap, and leave all other text as it is.
+
+    A replacement for a statement may be several statements, one per line.
+    """
     data = text.encode()  # a node's column counts bytes
     starts = [0, *(match.end() for match in re.finditer(b"\n", data))]
     for node in sorted(replacements, key=lambda n: (n.lineno, n.col_offset), reverse=True):
         assert node.end_lineno is not None and node.end_col_offset is not None
         first = starts[node.lineno - 1] + node.col_offset
         last = starts[node.end_lineno - 1] + node.end_col_offset
-        data = data[:first] + replacements[node].encode() + data[last:]
+        before = data[starts[node.lineno - 1] : first]
+        separator = b"; " if before.strip() else b"\n" + before
+        data = data[:first] + replacements[node].encode().replace(b"\n", separator) + data[last:]
     return data.decode()
