@@ -101,7 +101,7 @@ def test_the_dependencies_are_the_libraries_that_are_imported(project):
 def test_only_the_needed_code_is_copied(tmp_path, capsys):
     assert export(student_labs(tmp_path / "labs", "deal_batch"), tmp_path / "out") == 0
     output = capsys.readouterr().out
-    assert "yours: deal_batch\n" in output and "Warning" not in output
+    assert re.search(r"Lab 04 +yours . +deal_batch\n", output) and "Warning" not in output
     text = "".join(path.read_text() for path in (tmp_path / "out").rglob("*.py"))
     for name in ("Architecture", "Pipeline", "Trainer", "TrainingJob", "Trainer3D", "Cluster"):
         assert not re.search(rf"(?m)^class {name}\b", text)
@@ -136,6 +136,19 @@ def test_leftover_lines_are_dropped_and_an_undefined_name_is_reported(tmp_path, 
     assert export(student_labs(tmp_path / "labs", deal_batch=answer), tmp_path / "out") == 0
     assert re.search(r"Warning: 04_\S+, cell \d+: `typo` is not defined", capsys.readouterr().out)
     assert "reveal" not in (tmp_path / "out/framework/data_parallel.py").read_text()
+
+
+def test_a_helper_that_is_defined_twice_keeps_both_meanings_and_its_comments(tmp_path):
+    def cell(name, value):
+        helper = f"# Gives {value}.\ndef helper():\n    return {value}  # constant"
+        return f"\n\n{helper}\n\n@exercise\ndef {name}():\n    return helper()"
+
+    names = ["average_gradients", "deal_batch"]
+    labs = student_labs(tmp_path, **{name: cell(name, at) for at, name in enumerate(names)})
+    text = repository_files(read_modules(labs, names), Linker(labs))["framework/data_parallel.py"]
+    exec(text, namespace := {})
+    assert [namespace[name]() for name in names] == [0, 1]
+    assert "# Gives 0.\n" in text and "# Gives 1.\n" in text and text.count("# constant") == 2
 
 
 def test_released_names_resolve_and_exported_names_lead_back():

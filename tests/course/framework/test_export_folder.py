@@ -57,9 +57,8 @@ def test_an_emptied_folder_is_written_again_and_a_damaged_record_loses_nothing(t
 @pytest.mark.parametrize(
     ("labs", "out", "message"),
     [
-        ("missing", "out", "Cannot read the labs in"),
-        ("drafts", "out", "drafts has none of the labs"),
-        ("notes", "out", "notes has no labs"),
+        ("missing", "out", "missing is not a folder"),
+        ("drafts", "out", "drafts has no labs"),
         ("labs", "notes/todo.txt", "todo.txt is not a folder"),
         ("labs", "notes/../labs", "is the folder of your labs"),
         ("labs", "notes", "has other files, such as todo.txt"),

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from labsupport.checks.registry import exercises
@@ -12,12 +12,14 @@ from labsupport.course.copying import SyncOutcome, sync_folder, unchanged_files
 from labsupport.course.framework.export.course_code import COURSE
 from labsupport.course.framework.export.imports import PACKAGE, Import, imports_in
 from labsupport.course.framework.export.linking import Linker
-from labsupport.course.framework.export.repository import file_name, module_name, repository_files
+from labsupport.course.framework.export.repository import module_name, repository_files
 from labsupport.course.framework.export.text import parse
-from labsupport.course.framework.sources import LabModule, lab_of, read_modules
+from labsupport.course.framework.sources import lab_of, read_modules
+from labsupport.course.framework.summary import summary
 from labsupport.specs import SpecError
 
 RECORD = ".labsupport-framework.json"
+_NAME_THE_LABS = "Name the folder that has your notebooks, which `labsupport init` created."
 _MEANINGS = {
     "updated": "updated: you had not changed it",
     "removed": "removed: nothing needs it now",
@@ -29,22 +31,25 @@ _MEANINGS = {
 
 def export_framework(folder: Path, out: Path) -> None:
     """Write the answers in the notebooks of `folder` as a repository in `out`."""
-    _check_labs(folder)
+    if not os.path.isdir(folder) or not os.access(folder, os.R_OK | os.X_OK):  # noqa: PTH112
+        raise SpecError(f"{folder} is not a folder that you can read. {_NAME_THE_LABS}")
     with _writing_to(out):
         _check_out(out, folder)
         # The student's own files must still find what they import after this update.
         imports = list(_imports_in_edited_files(out))
     wanted = {"Trainer5D"} | {i.name for i in imports if i.name and _is_answer(i.module, i.name)}
     labs, linker = read_modules(folder, wanted), Linker(folder)
-    if not any(lab.notebook for lab in labs):
+    if not any(lab.notebook or (folder / lab.lab.name).exists() for lab in labs):
         raise SpecError(
-            f"{folder} has none of the labs that the framework uses, such as {labs[0].lab.name}. "
-            "Name the folder that has your notebooks."
+            f"{folder} has no labs that the framework uses, such as {labs[0].lab.name}. "
+            f"{_NAME_THE_LABS}"
         )
     files = repository_files(labs, linker, [i for i in imports if i.module.startswith(COURSE)])
     with _writing_to(out):
         outcomes = sync_folder(out / RECORD, {name: text.encode() for name, text in files.items()})
-    _report_answers(labs)
+    written = [own for lab in labs for own in lab.answers.values()]
+    print(f"{sum(written)} of the {len(written)} answers that Trainer5D uses are yours.\n")
+    print(summary(labs, folder))
     for warning in linker.warnings:
         print(f"Warning: {warning}")
     _report_files(outcomes, out)
@@ -59,16 +64,6 @@ def _writing_to(out: Path) -> Iterator[None]:
             f"Cannot write the project in {out}: {error.strerror}. Name a folder that you can "
             "write to."
         ) from None
-
-
-def _check_labs(folder: Path) -> None:
-    fix = "Name the folder that has your notebooks, which `labsupport init` created."
-    try:
-        has_notebook = any(path.suffix == ".ipynb" for path in folder.iterdir())
-    except OSError as error:
-        raise SpecError(f"Cannot read the labs in {folder}: {error.strerror}. {fix}") from None
-    if not has_notebook:
-        raise SpecError(f"{folder} has no labs. {fix}")
 
 
 def _check_out(out: Path, folder: Path) -> None:
@@ -100,19 +95,6 @@ def _imports_in_edited_files(out: Path) -> Iterator[Import]:
 
 def _is_answer(module: str, name: str) -> bool:
     return name in exercises() and module == module_name(lab_of(name))
-
-
-def _report_answers(labs: Sequence[LabModule]) -> None:
-    for lab in labs:
-        origin = (lab.notebook or lab.lab).name + ("" if lab.notebook else ", which was not found")
-        print(f"{file_name(module_name(lab.lab))}, from {origin}")
-        for title, is_own in (("yours", True), ("stand-ins", False)):
-            if names := [name for name, own in lab.answers.items() if own == is_own]:
-                print(f"  {title}: {', '.join(names)}")
-    written = [own for lab in labs for own in lab.answers.values()]
-    print(f"\n{sum(written)} of the {len(written)} answers are yours.")
-    if not all(written):
-        print("To replace a stand-in, write that answer, save the lab, and run this command again.")
 
 
 def _report_files(outcomes: Mapping[str, SyncOutcome], out: Path) -> None:

@@ -20,17 +20,20 @@ def parse(text: str) -> ast.Module:
 def as_written(statement: Statement, source: str) -> str:
     """The text of `statement` in `source`, with the comments around it and without `@exercise`."""
     node, lines = statement.node, source.split("\n")
-    start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
-    end = node.end_lineno or node.lineno
+    start = first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
+    end = last = node.end_lineno or node.lineno
     while 0 < start <= len(lines) and (
         re.fullmatch(r"#.*|\s*", lines[start - 1]) or _EXERCISE.fullmatch(lines[start - 1])
     ):
         start -= 1
     while end < len(lines) and re.fullmatch(r"\s+#.*|\s*", lines[end]):
         end += 1
-    kept = [match[2] if (match := _EXERCISE.fullmatch(line)) else line for line in lines[start:end]]
-    # These lines may hold more than the statement: a second one after a semicolon, or a magic.
-    for text in ("\n".join(line for line in kept if line is not None).strip(), statement.source):
+    # The lines may differ from the statement: a name in it may have been changed, or they may hold
+    # a second statement after a semicolon, or a magic.
+    for own in (lines[first:last], [statement.source], [ast.unparse(node)]):
+        every = [*lines[start:first], *own, *lines[last:end]]
+        kept = [match[2] if (match := _EXERCISE.fullmatch(line)) else line for line in every]
+        text = "\n".join(line for line in kept if line is not None).strip()
         with contextlib.suppress(SyntaxError):
             if [ast.dump(found) for found in parse(text).body] == [ast.dump(node)]:
                 return text
