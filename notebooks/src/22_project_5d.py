@@ -395,7 +395,7 @@ check(Trainer5D)
 # %%
 config = replace(TINY, width=16, layers=2, heads=2, kv_heads=2, mlp_width=16, experts=4, tied=True)
 degrees = {"dp": 2, "ep": 2, "pp": 2, "cp": 2, "tp": 2, "sequence_parallel": True}
-layout = Layout(**degrees, zero=1, schedule="zb-h1", global_batch=4, seq_len=16)
+layout = Layout(**degrees, zero=1, schedule="zb-h2", global_batch=4, seq_len=16)
 recipe = Recipe(lr=0.01, max_norm=0.1)
 batches = [Text().batch(step, layout.global_batch, layout.seq_len) for step in range(3)]
 

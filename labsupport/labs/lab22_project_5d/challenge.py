@@ -3,7 +3,7 @@
 from labsupport.checks.scoring import Challenge, Target
 from labsupport.specs import Cluster, ModelConfig
 
-_MEMORY_CAP = 20_000_000
+_MEMORY_CAP = 22_000_000
 
 CHALLENGE = Challenge(
     ModelConfig(
@@ -14,8 +14,8 @@ CHALLENGE = Challenge(
     seq_len=128,
     cluster=Cluster.preset("teaching"),
     medals={
-        "gold": Target(0.020, _MEMORY_CAP),
-        "silver": Target(0.025, _MEMORY_CAP),
-        "bronze": Target(0.030, _MEMORY_CAP),
+        "gold": Target(0.0218, _MEMORY_CAP),
+        "silver": Target(0.024, _MEMORY_CAP),
+        "bronze": Target(0.028, _MEMORY_CAP),
     },
 )
