@@ -74,7 +74,7 @@ def _cases(zero: int) -> list[StrategyCase]:
 def _examine(new_strategy: NewStrategy, cases: Sequence[StrategyCase]) -> None:
     hints = {
         "count=None": _LATE,
-        "has no gradient": "The optimizer must run after the backward passes, on your `shards`.",
+        "has no gradient": "`shards` must hold the very tensors that receive the gradients.",
     }
     for run in run_in_groups(partial(observe, new_strategy), {RANKS: cases}, hints):
         with unwatched():
