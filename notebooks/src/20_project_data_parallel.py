@@ -538,7 +538,9 @@ assert max(errors.values()) < 1e-10 and alone[-1] < 0.8 * alone[0]
 #
 # | Medal | Step time, at most | Peak memory, at most |
 # | --- | --- | --- |
-# @TABLE@
+# | Gold | 38.2 ms | 16.75 MB |
+# | Silver | 50 ms | 19 MB |
+# | Bronze | 62 ms | 23 MB |
 #
 # The score comes from a CPU run of your own code, so it is the same on every machine. It counts
 # only if the result equals one device's.
@@ -557,6 +559,8 @@ plots.memory(score.trace, limit=CHALLENGE.medals["gold"].peak_bytes, title="Memo
 
 # %% tags=["ci-only"]
 assert score.medal is None
+assert list(CHALLENGE.medals.values()) == [(0.0382, 16.75e6), (0.05, 19e6), (0.062, 23e6)]
+assert (CHALLENGE.config.layers, CHALLENGE.global_batch, CHALLENGE.seq_len) == (3, 24, 32)
 
 # %% [markdown]
 # The dashed line is the memory limit for gold. There are 16 layouts, so reason before you try them.
@@ -571,7 +575,8 @@ assert score.medal is None
 def data_parallel_entry(model: Transformer, recipe: Recipe) -> DataParallelTrainer:
     """Return your trainer for `model` and `recipe`, with a layout from `CHALLENGE.layout`.
 
-    It runs on 4 ranks, and must train as one device does. The check reports its score.
+    It runs on 4 ranks, and must train as one device does. The check reports its score, which
+    counts once you have written the other exercises of this project.
     """
     raise NotImplementedError
 

@@ -148,4 +148,5 @@ class DataParallelTrainer:
 
 def data_parallel_entry(model: Transformer, recipe: Recipe) -> DataParallelTrainer:
     """Return a trainer whose layout reaches the challenge's gold target."""
-    return DataParallelTrainer(model, CHALLENGE.layout(dp=4, zero=2, micro_batch=2), recipe)
+    # At stage 1, accumulation saves memory and adds no communication.
+    return DataParallelTrainer(model, CHALLENGE.layout(dp=4, zero=1, micro_batch=1), recipe)

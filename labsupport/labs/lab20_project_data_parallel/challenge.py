@@ -12,8 +12,8 @@ CHALLENGE = Challenge(
     seq_len=32,
     cluster=Cluster.preset("teaching"),
     medals={
-        "gold": Target(0.1, 16_000_000),
-        "silver": Target(0.1, 18_000_000),
-        "bronze": Target(0.2, 24_000_000),
+        "gold": Target(0.0382, 16_750_000),
+        "silver": Target(0.05, 19_000_000),
+        "bronze": Target(0.062, 23_000_000),
     },
 )

@@ -16,31 +16,32 @@ from labsupport.model import Transformer
 from labsupport.specs import Layout
 
 _RECIPE = Recipe(lr=0.01, algorithm=torch.optim.SGD)
-_OF_THE_DATA = ("strided", "batch", "extreme", "empty")  # A strategy sees only the losses.
+# A strategy never sees the data. The variation "groups" includes "subgroup" and "twice".
+_NOT_NEEDED = ("strided", "batch", "extreme", "empty", "subgroup", "twice")
 
 
 def _one_step(new_strategy: Callable[[Any], Any], inputs: Inputs) -> Steps:
     # The weights are not tracked, because an answer may replace them.
     model = randomised(Skeleton(layers=1), inputs.call).to(inputs.device, inputs.dtype)
-    strategy, x = new_strategy(model), inputs.tensor("x", 2, WIDTH)
+    strategy, x = new_strategy(model), inputs.tensor("x", WIDTH)
     optimizer = MixedPrecisionOptimizer(
         strategy.shards, lambda _: torch.zeros(()), _RECIPE, inputs.dtype
     )
     yield
-    strategy.step(map(model, x), optimizer, len(x))
+    strategy.step(map(model, [x]), optimizer, 1)
     yield
     shards = {f"the shard {name}": shard for name, shard in strategy.shards.items()}
     return shards | {f"the weight {name}": weight for name, weight in strategy.weights().items()}
 
 
-@usage(answers.Replicated, on_ranks=True, without=_OF_THE_DATA)
-@usage(answers.ShardedOptimizer, on_ranks=True, without=_OF_THE_DATA)
-@usage(answers.FullySharded, on_ranks=True, without=_OF_THE_DATA)
+@usage(answers.Replicated, on_ranks=True, without=_NOT_NEEDED)
+@usage(answers.ShardedOptimizer, on_ranks=True, without=_NOT_NEEDED)
+@usage(answers.FullySharded, on_ranks=True, without=_NOT_NEEDED)
 def _strategy(answer: Any, inputs: Inputs) -> Steps:
     return _one_step(lambda model: answer(model, inputs.group), inputs)
 
 
-@usage(answers.make_strategy, on_ranks=True, without=_OF_THE_DATA)
+@usage(answers.make_strategy, on_ranks=True, without=(*_NOT_NEEDED, "dtype"))
 def _make_strategy(answer: Any, inputs: Inputs) -> Steps:
     return _one_step(lambda model: answer(model, 2, inputs.group), inputs)
 

@@ -8,7 +8,7 @@ def test_wrapping_the_course_s_trainer_is_rejected():
     class Wrapper(Trainer):
         pass
 
-    rejects("DataParallelTrainer", Wrapper, "the course's own `Trainer`")
+    rejects("DataParallelTrainer", Wrapper, "the course's Trainer")
 
 
 # For each exercise: the answer with a switch, and the message that each mistake must produce.
@@ -49,4 +49,4 @@ MISTAKES = {
         "its own recipe": "counts only if the result equals one device's",
     },
 }
-test_accepted, test_rejected = mistake_tests(MISTAKES)
+test_no_mistake_is_accepted, test_a_mistake_is_rejected = mistake_tests(MISTAKES)

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from labsupport.checks import Result, Wrong, judges, run_cases
-from labsupport.checks.composition import CONFIG, TrainerCase, expect_single_device_result
-from labsupport.checks.reference_use import reachable
+from labsupport.checks.composition import (
+    CONFIG,
+    TrainerCase,
+    expect_single_device_result,
+    refuse_course_trainers,
+)
 from labsupport.framework import Recipe
 from labsupport.labs.lab20_project_data_parallel import answers
 from labsupport.labs.lab20_project_data_parallel.challenge import CHALLENGE
 from labsupport.model import IGNORE
-from labsupport.train import Trainer
 
 ONE_LAYER = replace(CONFIG, layers=1)
 _FLOAT16_SCALE = 65_536
@@ -22,8 +25,7 @@ _FLOAT16_SCALE = 65_536
 
 @judges(answers.DataParallelTrainer)
 def _data_parallel_trainer(answer: Any) -> str:
-    if any(used is Trainer for used in reachable(answer)):
-        raise Wrong("it uses the course's own `Trainer`", "", "Build it from your strategies.")
+    refuse_course_trainers(answer)
     stages = [TrainerCase.of(ONE_LAYER, dp=2, zero=zero, tied=zero % 2 == 1) for zero in range(4)]
     expect_single_device_result(
         answer, [*stages, TrainerCase.of(ONE_LAYER, dp=3, zero=1, micro_batch=None)]
