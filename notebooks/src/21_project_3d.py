@@ -1,7 +1,7 @@
 # %% [markdown]
-# # Lab 21: Project: your own 3D-parallel framework
+# # Project 21: Your 3D-parallel framework
 #
-# In lab 20, you built a data-parallel framework. In this project you add your tensor parallelism,
+# In project 20, you built a data-parallel framework. Now you add your tensor parallelism,
 # your sequence parallelism and your pipeline schedules to it. The combination of data, tensor and
 # pipeline parallelism is called **3D parallelism**. Your answers were written one lab at a time,
 # so they do not fit together yet. You will write the code that joins them.
@@ -13,7 +13,7 @@
 # - say which gradients must be summed over which ranks, and compute their global norm;
 # - choose a layout that meets a time limit and a memory limit.
 #
-# **Needs:** labs 04 to 06, 08 to 11 and 20, about 3 hours, 8 ranks and 2 GB of memory. No GPU is
+# **Needs:** project 20 and labs 08 to 11, about 3 hours, 8 ranks and 2 GB of memory. No GPU is
 # required.
 #
 # Save your earlier labs, and then run the next cell. It loads your answers from them. Where you
@@ -84,7 +84,8 @@ figures.mesh()
 # Rank 0 has the tp group (0, 1), the pp group (0, 2) and the dp group (0, 4). Tensor parallelism
 # communicates most often, so it gets adjacent ranks, which share a node.
 #
-# Two pieces are given. Every rank calls `mesh = mesh_3d(layout)` once, to create the groups:
+# A `Layout` has the three degrees as `dp`, `pp` and `tp`. Every rank calls the given function
+# `mesh_3d(layout)` once. It creates the groups, and returns a `Mesh`:
 #
 # | Field | Meaning |
 # | --- | --- |
@@ -100,8 +101,11 @@ figures.mesh()
 # | `config`, `is_first`, `is_last` | the model's sizes, and the stage's position |
 # | `blocks` | an `nn.ModuleDict` of its blocks |
 # | `norm`, `head` | the final norm and the output layer; None except on the last stage |
-# | `embedding` | None except on the first stage and, if `config.tied`, the last |
+# | `embedding` | on the first stage, and on the last if `config.tied`; otherwise None |
 # | `stage(x, positions)` | the forward pass; `positions` holds 0 to $s - 1$, on the device |
+#
+# In a tied model, the last stage never calls `embedding`. It has that module so that the shared
+# weight has the same name, `embedding.weight`, at both ends.
 #
 # ## 2. Tensor parallelism with hooks
 #
@@ -137,7 +141,7 @@ def tensor_parallel_stage(
     """Shard `stage` over the t ranks of `group`, in place.
 
     - Shard each block's `attention`, and its `mlp` if that is an `MLP`. Do not change any other
-      kind of `mlp`, or add communication to it. Lab 22 has one.
+      kind of `mlp`, or add communication to it. Project 22 has one.
     - `embedding` and `head` keep copies of the rows `my_part(config.vocab, group)`. If they are
       tied, they must still share one parameter.
     - Outside the regions, and between stages, activations have shape (b, s, h). With
@@ -209,7 +213,7 @@ check(split_backward)
 #
 # ## 3. The executor as a generator
 #
-# Lab 10's executor calls `backward()`. So does lab 20's `strategy.step(losses, optimizer, count)`,
+# Lab 10's executor calls `backward()`. So does your `strategy.step(losses, optimizer, count)`,
 # which must communicate around each backward pass. Only one of them can make the call. We leave it
 # to the strategy, and turn the executor into a generator. At each B, it yields a loss and pauses.
 # It continues when the strategy asks for the next loss.
@@ -226,7 +230,8 @@ figures.generator()
 #
 # $$\tilde\ell = \sum_j y_j \, dy_j, \qquad \frac{\partial \tilde\ell}{\partial y_j} = dy_j .$$
 #
-# Its value means nothing, but its backward pass is the same as `y.backward(dy)`.
+# Its value means nothing, but its backward pass is the same as `y.backward(dy)`. If a stage also
+# has a loss of its own, add the two.
 #
 # Lab 10's order of messages was safe for three schedules. The given
 # `Mailbox(schedule, like, group)` finds a safe order for any valid schedule. Create one per step.
@@ -261,8 +266,8 @@ def run_schedule(
       backpropagate both the received gradient and the stage's own loss.
     - W: compute exactly the entries that the same micro-batch's B appended to `postponed`.
 
-    Use a `Mailbox`. Do not accumulate the tensors of finished micro-batches. Run each action,
-    including its `yield`, inside `with record_function(f"{kind}{i}")`.
+    Use a `Mailbox`, and close it. Do not accumulate the tensors of finished micro-batches. Run each
+    action, including its `yield`, inside `with record_function(f"{kind}{i}")`.
     """
     raise NotImplementedError
 
@@ -286,6 +291,8 @@ check(run_schedule)
 # </details>
 #
 # ### Exercise 4: choosing the schedule
+#
+# A layout names its schedule, as `zero` names its strategy. This function looks yours up.
 
 
 # %%
@@ -359,7 +366,7 @@ figures.copies()
 # Different terms must be summed. After that, all copies of a gradient are equal. The global norm
 # must count each value exactly once, so only one of the copies may contribute to it.
 #
-# Lab 20's `MixedPrecisionOptimizer(shards, finish, recipe, dtype)` calls `finish(masters)` before
+# The `MixedPrecisionOptimizer(shards, finish, recipe, dtype)` calls `finish(masters)` before
 # each update, and that is where this work belongs. The given `all_reduce_together(tensors, group)`
 # sums a list of tensors in place, with one all-reduce.
 #
@@ -441,8 +448,9 @@ class Trainer3D:
     def step(self, tokens: Tensor, targets: Tensor) -> tuple[float, float]:
         """Train on one global batch, which every rank gets on its device.
 
-        - The loss is the mean over the global batch's targets that are not `IGNORE`. Compute it in
-          at least float32, and multiply it by the optimizer's `scale` for the backward pass.
+        - The loss is the mean over the global batch's targets that are not `IGNORE`, or 0 if
+          there are none. Compute it in at least float32. Multiply it by the optimizer's `scale`
+          for the backward pass.
         - Let DDP overlap the last backward pass, unless the schedule has W.
         - On every rank, return that loss, unscaled, and the global norm before clipping.
         """
@@ -525,8 +533,8 @@ plots.table(
 
 # %% [markdown]
 # Try layouts in the next cell. You can set `dp`, `pp`, `tp`, `sequence_parallel`, `zero`,
-# `schedule` and `micro_batch`. In the timeline, find the all-reduces that overlap the last backward
-# pass. Then find where the ranks wait, and change one thing at a time.
+# `schedule` and `micro_batch`. The timeline shows one replica. Find the all-reduces that overlap
+# the last backward pass. Then find where the ranks wait, and change one thing at a time.
 
 # %%
 attempt = CHALLENGE.layout(dp=4, pp=2, micro_batch=1)
@@ -543,7 +551,7 @@ plots.timeline(score.trace, CHALLENGE.cluster, ranks=range(attempt.pp * attempt.
 def entry_3d(model: Transformer, recipe: Recipe) -> Trainer3D:
     """Return your trainer for `model`, with the layout from `CHALLENGE.layout` that you chose.
 
-    Any result that equals one device's passes. The check prints your score and your medal.
+    It passes if it equals one device. It gets a score once you have written exercises 1 to 6.
     """
     raise NotImplementedError
 
@@ -572,7 +580,7 @@ check(entry_3d)
 # > and the data-parallel strategy comes last. Sum a gradient over the copies that computed
 # > different terms, and count each value once in the norm.
 #
-# The core of the project ends here. Lab 22 adds context and expert parallelism to your framework.
+# The core of the project ends here. Project 22 adds context and expert parallelism.
 
 # %% [markdown]
 # ## Extension A: Find the bug
@@ -630,7 +638,7 @@ assert abs(first_loss - expected[0]) < 1e-10 and difference > 1e-3
 # ## Problems
 #
 # **1.** A strategy averages the gradients by dividing each loss by the number of replicas, just
-# before it calls `backward()`. It works in lab 20. What happens in a pipeline?
+# before it calls `backward()`. It works in project 20. What happens in a pipeline?
 #
 # <details><summary>Answer</summary>
 #

@@ -12,8 +12,8 @@ CHALLENGE = Challenge(
     seq_len=64,
     cluster=Cluster.preset("teaching"),
     medals={
-        "gold": Target(0.0141, 10_100_000),
-        "silver": Target(0.015, 12_700_000),
-        "bronze": Target(0.017, 16_000_000),
+        "gold": Target(0.0141, 7_400_000),
+        "silver": Target(0.015, 10_000_000),
+        "bronze": Target(0.017, 12_000_000),
     },
 )

@@ -98,4 +98,5 @@ def _train(answer: Any, inputs: Inputs) -> Results:
     trainer = answer(_model(inputs, layers=2), _LAYOUT, recipe)
     batch = [inputs.integers(n, CONFIG.vocab, 1, 4, shared=True) for n in ("tokens", "targets")]
     loss, norm = trainer.step(*batch)
-    return {"the loss": loss, "the norm": norm}
+    is_wide = loss != torch.tensor(loss).bfloat16().item()
+    return {"the loss": loss, "the norm": norm, "whether the loss has at least 32 bits": is_wide}

@@ -143,7 +143,7 @@ def trainer_with(mistake):
             layout, mesh, stage = self.layout, self.mesh, self.stage
             batches = lab.deal_batch(tokens, targets, len(self.like), mesh.place["dp"], layout.dp)
             wide = torch.promote_types(self.like.dtype, torch.float32)
-            total, valid = self.like.new_zeros((), dtype=wide), (targets != IGNORE).sum()
+            total, valid = self.like.new_zeros((), dtype=wide), (targets != IGNORE).sum().clamp(1)
 
             def forward(i, x):
                 positions = torch.arange(layout.seq_len, device=tokens.device)

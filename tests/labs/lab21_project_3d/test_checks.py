@@ -15,9 +15,9 @@ MISTAKES = {
         "shards the experts": "experts.*each MLP of the class",
     },
     ("split_backward", mistakes.split_with): {
-        "only the top level": "adds 1 entries.*stage.modules",
+        "only the top level": "length 1.*stage.modules",
         "one layer for all": "defined in a loop",
-        "returns a copy": "adds 0 entries.*the same list",
+        "returns a copy": "length 0.*the same list",
     },
     ("run_schedule", mistakes.executor_with): {
         "sends before the yield": "only after the `yield`",

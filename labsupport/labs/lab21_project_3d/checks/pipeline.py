@@ -131,6 +131,9 @@ def _judge_step(result: GroupResult[ExecutorCase]) -> None:
                 expect_close(name, [next(seen)], total, result, hint=hint)
             if action and action.kind == ("W" if case.is_split else "B"):
                 total = total + terms[action.micro_batch][stage]
+    if any(comm.waited is None for comm in result.trace.comms() if comm.op == "send"):
+        hint = "Call the mailbox's `close()` after the last action."
+        raise Wrong("the gradients are right, but it never waits for its last send", result, hint)
     allowed = {
         rank: case.m * MESSAGE_BYTES * ((stage > 0) + (stage < p - 1))
         for stage, rank in enumerate(result.members)

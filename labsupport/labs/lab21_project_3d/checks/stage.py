@@ -201,7 +201,7 @@ def _tensor_parallel_stage(answer: Callable[..., Any]) -> str:
 def _small_stage() -> nn.Module:
     """Return nested linear layers, of which two have hooks and one is tied to the embedding."""
     inner = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Linear(4, 4, bias=False))
-    embedding, head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+    embedding, head = nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)
     head.weight = embedding.weight
     head.register_forward_pre_hook(lambda _module, args: (args[0].sin(),))
     inner[2].register_forward_hook(lambda _module, _args, y: 2 * y)
@@ -222,7 +222,7 @@ def _split_backward(answer: Callable[..., Any]) -> str:
     ]:
         raise Wrong("it changes the stage's parameters", case, "Keep the same objects and names.")
     for step in range(2):
-        tokens, grad = torch.tensor([[step, 3, 4]]), random_tensor((1, 3, 5), step)
+        tokens, grad = torch.tensor([[step, 2, 3]]), random_tensor((1, 3, 4), step)
         (want := plain(tokens)).backward(grad)
         with calling(case):
             (y := stage(tokens)).backward(grad)
@@ -232,7 +232,7 @@ def _split_backward(answer: Callable[..., Any]) -> str:
         )
         expect_close("the output", [y], want, case, hint=hint)
         if len(postponed) != 3:
-            what = f"a backward pass adds {len(postponed)} entries to the list, and should add 3"
+            what = f"after a backward pass, the list has length {len(postponed)}, and not 3"
             hint = "Change every `nn.Linear` in `stage.modules()`, and give all the same list."
             raise Wrong(what, case, hint)
         with calling(case):

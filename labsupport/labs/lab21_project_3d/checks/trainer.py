@@ -18,6 +18,7 @@ from labsupport.checks.composition import (
 from labsupport.framework import Recipe, is_zero_bubble
 from labsupport.labs.lab21_project_3d import answers
 from labsupport.labs.lab21_project_3d.challenge import CHALLENGE
+from labsupport.model import IGNORE
 from labsupport.trace import Trace
 
 _ONE, _TWO = replace(CONFIG, layers=1), replace(CONFIG, layers=2)
@@ -65,21 +66,25 @@ def _expect_parallel(results: dict[TrainerCase, Result[TrainerCase]]) -> None:
 
 
 def _expect_savings(answer: Any) -> None:
-    """Require that a rank frees the other stage, and that W does the work that B leaves out."""
+    """Take a step without valid targets. A rank must free the other stage, and do work in W."""
 
-    def trial(case: TrainerCase) -> tuple[bool, bool]:
+    def trial(case: TrainerCase) -> tuple[bool, bool, Any]:
         model = case.model()
         other = weakref.ref(model.blocks[1 - dist.get_rank()])
         trainer = answer(model, case.layout, Recipe(lr=0.01))
         del model
         if other():
             gc.collect()
-        trainer.step(*case.batches()[0])
-        return other() is None, getattr(trainer, "layout", None) == case.layout
+        tokens, targets = case.batches()[0]
+        returned = trainer.step(tokens, targets.fill_(IGNORE))
+        return other() is None, getattr(trainer, "layout", None) == case.layout, returned
 
     case = TrainerCase.of(_TWO, pp=2, schedule="zb-h1", global_batch=2)
     (result,) = run_cases(trial, [case], [2], record="full")
-    for rank, (is_freed, has_layout) in enumerate(result.values):
+    for rank, (is_freed, has_layout, returned) in enumerate(result.values):
+        if returned != (0, 0):
+            what = f"with no valid target, it returns {returned}"
+            raise Wrong(what, result, "The loss and the norm are 0. Do not divide by 0.")
         if not has_layout:
             raise Wrong("it must keep its layout as `self.layout`")
         if not is_freed:
