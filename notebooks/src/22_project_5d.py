@@ -11,7 +11,7 @@
 # - find a fast layout for a mixture of experts under a memory cap;
 # - fine-tune a model with your framework, and export the framework as a repository.
 #
-# **Needs:** labs 14 and 21, and about 3 hours. One cell starts 16 ranks, which need about 2 GB of
+# **Needs:** labs 14 and 21, and about 3 hours. One cell starts 16 ranks, which need under 2 GB of
 # memory in total. The others use up to 8 ranks. No GPU is required.
 #
 # | `PRETRAINED` | Model that section 8 trains | Memory | Download |

@@ -79,8 +79,10 @@ def split_sequence() -> Figure:
         "and tokens 2 to 5 to ranks 2 and 3. Sequence parallelism halves each part, so the routers "
         "of ranks 0, 1, 2 and 3 see tokens 0 and 1, 6 and 7, 2 and 3, and 4 and 5."
     )
-    title = "With cp = 2, tp = 2 and sequence parallelism, a router sees a quarter of a sequence"
-    with canvas(title, alt=alt, size=(8, 2.7)) as figure:
+    title = "Each router sees a quarter of the sequence"
+    with canvas(
+        title, "With cp = 2, tp = 2 and sequence parallelism", alt=alt, size=(8, 2.7)
+    ) as figure:
         (axes,) = figure.axes
         for slot, token in enumerate([0, 1, 6, 7, 2, 3, 4, 5]):
             rank, color = slot // 2, style.rank_color(slot // 2)

@@ -23,14 +23,14 @@ from labsupport.model import Block, Transformer
 from labsupport.specs import Layout
 
 _ONE, _TWO = replace(CONFIG, layers=1), replace(CONFIG, layers=2)
-_SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}
+_EIGHT_RANKS: dict[str, Any] = {"pp": 2, "cp": 2, "tp": 2, "sequence_parallel": True}
 CASES = [
     TrainerCase.of(_TWO, pp=2),
     TrainerCase.of(_ONE, dp=4, ep=2, experts=2, zero=2, global_batch=8, seq_len=5),
     TrainerCase.of(_ONE, cp=2, tp=2, experts=3, global_batch=2),
     TrainerCase.of(_ONE, dp=2, ep=2, cp=2, experts=4, zero=3, tied=True, global_batch=4),
-    TrainerCase.of(dp=2, ep=2, pp=2, experts=2, zero=1, schedule="gpipe", global_batch=4),
-    TrainerCase.of(_TWO, pp=2, cp=2, **_SEQUENCE_PARALLEL, experts=3, schedule="zb-h1", tied=True),
+    TrainerCase.of(dp=2, ep=2, pp=2, experts=2, zero=1, schedule="gpipe"),
+    TrainerCase.of(_TWO, **_EIGHT_RANKS, experts=3, schedule="zb-h1", tied=True, global_batch=2),
 ]
 _INPUT, _UPDATES = "a block's input is ", "the optimizer updates "
 _HAS_W, _NO_W = "B has computed a weight gradient", "B has computed no weight gradient"
