@@ -113,7 +113,7 @@ def repository_files(
 
 def _lab_module(lab: LabModule, homes: dict[str, str], linker: Linker) -> OutputModule:
     code = []
-    for statement, author, label, source in lab.code:
+    for statement, author, label, source, _ in lab.code:
         if "get_ipython" in statement.needs and not statement.assigns:  # such as `%env`
             linker.warnings.append(f"{label}: a magic was left out, because it needs IPython.")
         else:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from labsupport.model import Text, Transformer, summed_loss
+from labsupport.model.mlp import MixtureOfExperts
 from labsupport.specs.presets import MODELS
 
 TRAIN = Path(__file__).parents[1] / "train.py"
@@ -31,7 +32,8 @@ def train_on_one_device(name: str) -> list[tuple[float, float]]:
         tokens, targets = text.batch(step, BATCH, SEQ_LEN)
         loss = summed_loss(model(tokens), targets) / targets.numel()
         if config.experts:
-            routings = [module.routing for module in model.modules() if hasattr(module, "routing")]
+            layers = [layer for layer in model.modules() if isinstance(layer, MixtureOfExperts)]
+            routings = [layer.routing for layer in layers if layer.routing]
             balance = sum(routing.balance_loss(SEQ_LEN, config.top_k) for routing in routings)
             loss = loss + config.balance_weight * balance / (config.layers * BATCH)
         optimizer.zero_grad()
