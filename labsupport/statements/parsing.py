@@ -5,7 +5,7 @@ import copy
 import hashlib
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from labsupport.code_analysis import (
@@ -60,37 +60,41 @@ class Statement:
         return False
 
 
-@lru_cache(maxsize=1024)  # Every check of every submission parses the same lab.
 def statements_of(source: str, cell: int = 0) -> list[Statement]:
     """The statements of one cell, which may use IPython's syntax.
 
     A cell with a syntax error gives the definitions that can be parsed on their own.
     """
-    if (found := _parse(source, cell)) is not None:
+    return [replace(statement, cell=cell) for statement in _parsable(source)]
+
+
+@lru_cache(maxsize=2048)  # Every check of every submission parses the same lab.
+def _parsable(source: str) -> list[Statement]:
+    if (found := _parse(source)) is not None:
         return found
     starts = [match.start() for match in _DEFINITION.finditer(source)]
     parts = [source[a:b] for a, b in zip([0, *starts], [*starts, len(source)], strict=True)]
     if source.lstrip().startswith("%%"):
         parts = parts[1:]
-    return [statement for part in parts for statement in _parse(part, cell) or []]
+    return [statement for part in parts for statement in _parse(part) or []]
 
 
 def plain_python(source: str) -> str:
     """A cell's statements without its other IPython lines. A syntax error is left in place."""
-    found = _parse(source, 0)
+    found = _parse(source)
     if not found or not re.search(r"[%!?]", source):
         return source
     return "\n\n".join(statement.source for statement in found)
 
 
-def _parse(source: str, cell: int) -> list[Statement] | None:
+def _parse(source: str) -> list[Statement] | None:
     try:
         # Ignore warnings about the student's code, such as invalid escape sequences.
         with warnings.catch_warnings(action="ignore"):
             text = translate(source)
             lines = text.split("\n")
             nodes = [part for node in ast.parse(text).body for part in without_magics(node)]
-            return [_statement(n, lines, cell) for node in nodes for n in _one_name_each(node)]
+            return [_statement(n, lines) for node in nodes for n in _one_name_each(node)]
     except _UNPARSABLE:
         return None
 
@@ -105,7 +109,7 @@ def _one_name_each(node: ast.stmt) -> list[ast.stmt]:
     return [*imports]
 
 
-def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
+def _statement(node: ast.stmt, lines: list[str]) -> Statement:
     source = ast.unparse(node)
     fingerprint = _fingerprint(source)
     if isinstance(node, Definition):  # Keep the original text, with its comments.
@@ -116,7 +120,7 @@ def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
         code = compile_statement(node, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:  # Keep the statement, so that running it reports the error.
         assigns = frozenset([node.name] if isinstance(node, Definition) else [])
-        return Statement(cell, node, source, assigns, frozenset(), assigns, fingerprint=fingerprint)
+        return Statement(0, node, source, assigns, frozenset(), assigns, fingerprint=fingerprint)
     assigns = frozenset(names_bound(code))
     replaces: set[str] = set()
     needs = frozenset(names_read(code) & reads_before_assigning([node], replaces))
@@ -127,7 +131,7 @@ def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
         assigns |= {"*"}
     at_once = needs & names_read_at_definition(code)
     return Statement(
-        cell, node, source, assigns, needs, assigns, frozenset(replaces), at_once, fingerprint
+        0, node, source, assigns, needs, assigns, frozenset(replaces), at_once, fingerprint
     )
 
 

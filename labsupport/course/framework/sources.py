@@ -164,6 +164,7 @@ class _LabReader:
         every = [
             s for s in every if not (s.assigns & self.exercises.keys() and contains_stub(s.node))
         ]
+        every = [part for statement in every for part in _without_star(statement)]
         # `load_answers` replaces only what has been imported by then.
         calls = [at for at, s in enumerate(every) if re.match(r"[\w.]*load_answers\(", s.source)]
         last = max(calls, default=0)
@@ -200,6 +201,17 @@ class _LabReader:
 
 def _is_future(statement: Statement) -> bool:
     return statement.source.startswith("from __future__ ")
+
+
+def _without_star(statement: Statement) -> list[Statement]:
+    """Turn a star import from a lab into imports by name, of which some may be of answers."""
+    match statement.node:
+        case ast.ImportFrom(str(name), [ast.alias("*")]) if name.startswith("labsupport.labs."):
+            with suppress(ImportError):  # reported when the import runs
+                public = getattr(module := import_module(name), "__all__", vars(module))
+                lines = [f"from {name} import {each}" for each in public if each[0] != "_"]
+                return statements_of("; ".join(lines), statement.cell)
+    return [statement]
 
 
 def _alias(each: LabCode) -> LabCode:

@@ -9,18 +9,19 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook, new_output
-from submissions import answered, right, save, shipped
+from submissions import answered, save, shipped
 
 from labsupport import solution
 from labsupport.course.editions import exercises_in, solved_edition, student_copy
 from labsupport.course.framework.sources import read_modules
 from labsupport.course.labs import shipped_labs
 
-LAB = "05_zero_1_2.ipynb"
+LAB, CLIP = "05_zero_1_2.ipynb", "clip_sharded_gradients"
 LOAD = """\
 import torch
 from labsupport import check, exercise, load_answers, torchrun
-from labsupport.labs.lab05_zero_1_2.answers import master_chunks, zero1_step, zero2_step as second
+from labsupport.labs.lab05_zero_1_2.answers import clip_sharded_gradients as clip
+from labsupport.labs.lab05_zero_1_2.answers import zero1_step, zero2_step as second
 load_answers(globals())"""
 
 
@@ -77,32 +78,32 @@ def flat(text):
 
 def test_the_text_is_the_same_without_notebooks_and_next_to_the_shipped_ones(run):
     text = run(LOAD)
-    assert text.splitlines()[0] == "Lab 05  reference  master_chunks, zero1_step, zero2_step"
-    assert "lab 05 was not found" in text and "this folder" in text and "../05_zero_1_2" in text
+    assert text.splitlines()[0] == f"Lab 05  reference  zero1_step, zero2_step, {CLIP}"
+    assert "lab 05 was not found" in text and "this folder" in flat(text) and "../05_zero_1_2" in text
     assert "Only saved notebooks are read" in text
     assert run(f"import os; os.chdir({str(shipped_labs()[0].parent)!r})\n{LOAD}") == text
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_each_answer_is_shown_with_its_saved_verdict(run, folder, encoding, newline):
-    names = "master_chunks", "zero1_step", "zero2_step"
+    names = CLIP, "zero1_step", "zero2_step"
     work = lab5(**{name: returning(repr(name), name) for name in names})
     cells = {exercise.name: exercise for exercise in exercises_in(work)}
     for count, cell in enumerate(work.cells, 1):
         if cell.cell_type == "code":
             cell.execution_count, cell.source = count, cell.source.replace("\n", newline)
-    work.cells[cells[names[0]].check].outputs = [new_output("stream", text="✓ master_chunks: ok")]
+    work.cells[cells[names[0]].check].outputs = [new_output("stream", text=f"✓ {CLIP}: ok")]
     failure = new_output("error", ename="CheckFailed", evalue="✗ zero1_step: wrong")
     work.cells[cells[names[1]].check].outputs = [failure]
     save(work, folder / LAB, encoding, newline)
     text = run(LOAD)
     assert text.splitlines()[:3] == [
-        "Lab 05  yours ✓    master_chunks",
+        f"Lab 05  yours ✓    {CLIP}",
         "        yours ✗    zero1_step",
         "        yours ?    zero2_step",
     ]
     assert "failed its last saved check" in text and "no saved verdict" in text
-    assert run("print(master_chunks(), zero1_step(), second())") == " ".join(names)
+    assert run("print(clip(), zero1_step(), second())") == " ".join(names)
 
 
 def test_a_second_call_picks_up_edits_and_leaves_a_redefined_name_alone(run, folder):
@@ -198,7 +199,8 @@ class Box:
 def test_a_project_s_imports_mean_what_they_did_in_its_notebook(run, folder):
     package = "labsupport.labs.lab20_project_data_parallel"
     cells = [
-        returning("early(), late.__module__", "make_strategy"),
+        returning("early(), prefetch.__module__, late.__module__", "make_strategy"),
+        f"from {package} import *",
         f"from {package} import zero1_step as early\nload_answers(globals())",
         f"from {package} import zero2_step as late",
     ]
@@ -207,20 +209,20 @@ def test_a_project_s_imports_mean_what_they_did_in_its_notebook(run, folder):
     save(project, folder / "20_project_data_parallel.ipynb")
     run(LOAD)
     here = run("\n".join([*cells, "print(make_strategy())"])).splitlines()[-1]
-    assert here == "(1, 'labsupport.labs.lab05_zero_1_2.answers')"
+    assert here == "(1, 'your_lab06', 'labsupport.labs.lab05_zero_1_2.answers')"
     loaded = f"from {package}.answers import make_strategy\n{LOAD}\nprint(make_strategy())"
     assert run(loaded).splitlines()[-1] == here
 
 
 def test_errors_name_the_lab_the_cell_and_the_line(run, folder):
-    on_host = right("master_chunks").replace(
-        "def master_chunks(", "def master_chunks(*args):\n    return helper(*args)\ndef unused(", 1
-    )
-    helper = solution("master_chunks").replace("def master_chunks(", "def chunks(", 1)
-    mixing = "def helper(model, *rest):\n    next(model.parameters()) + torch.zeros(1)\n"
+    mixing = "def helper(chunks, *rest, **options):\n    chunks[0].sum()[None] + torch.zeros(1)\n"
     work = lab5(
         zero1_step="%%time\n\n" + returning("{}['BAD']"),
-        master_chunks=[on_host, helper, f"{mixing}    return chunks(model, *rest)"],
+        clip_sharded_gradients=[
+            returning("helper(*args)", CLIP).replace("*args", "*args, **options"),
+            solution(CLIP).replace(f"def {CLIP}(", "def clip(", 1),
+            f"{mixing}    return clip(chunks, *rest, **options)",
+        ],
     )
     save(work, folder / LAB)
     run(LOAD)
@@ -229,7 +231,7 @@ def test_errors_name_the_lab_the_cell_and_the_line(run, folder):
     where = f"{place(work, 'BAD')}, line 5, in zero1_step:  return {{}}['BAD']"
     assert where in run("torchrun(zero1_step, 1, device='cpu')")
     assert where in run("check(zero1_step)")
-    assert f"put on the CPU at {place(work, mixing)}, line 2:  next(" in run("check(master_chunks)")
+    assert f"put on the CPU at {place(work, mixing)}, line 2:  chunks[0]" in run("check(clip)")
 
 
 def test_a_stand_in_under_another_name_does_not_pass(run):
