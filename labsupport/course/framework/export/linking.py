@@ -92,9 +92,6 @@ class Linker:
     def copy(self, wanted: Import) -> Import:
         """Copy the definition that `wanted` imports, and return the import of the copy."""
         if wanted.package != "labsupport":
-            paths = (self.folder / f"{wanted.package}{end}" for end in (".py", "/__init__.py"))
-            if not wanted.package or any(path.is_file() for path in paths):
-                raise NotExportable(f"imports your own file {wanted.module}, which is not a lab")
             self.libraries.add(wanted.package)
             return wanted
         found = resolve(wanted)
@@ -108,6 +105,14 @@ class Linker:
             self._require(self.course[found.module], found.name)
             found = found._replace(module=course_code.exported_name(found.module))
         return found.named(wanted.variable)
+
+    def _copy_into(self, module: OutputModule, wanted: Import) -> Import:
+        """Like `copy`, but a lab's code may not import a file next to its notebook."""
+        if wanted.package != "labsupport" and any(each.label for each in module.candidates):
+            paths = (self.folder / f"{wanted.package}{end}" for end in (".py", "/__init__.py"))
+            if not wanted.package or any(path.is_file() for path in paths):
+                raise NotExportable(f"imports your own file {wanted.module}, which is not a lab")
+        return self.copy(wanted)
 
     def _require(self, module: OutputModule, name: str) -> bool:
         """Include what gives `name` its value in `module`, and return whether anything does."""
@@ -124,14 +129,14 @@ class Linker:
             return True
         imports = module.imports_of(name)
         if not binders:
-            stars = [i for i in module.imports_of("*") if name in self._star_names(i)][-1:]
+            stars = [i for i in module.imports_of("*") if name in self._star_names(module, i)][-1:]
             imports = [each._replace(name=name) for each in stars]
-        module.imports.update([self.copy(each) for each in imports])
+        module.imports.update([self._copy_into(module, each) for each in imports])
         return bool(binders or imports) or hasattr(builtins, name)
 
-    def _star_names(self, star: Import) -> list[str]:
+    def _star_names(self, module: OutputModule, star: Import) -> list[str]:
         if star.package != "labsupport":
-            self.copy(star)  # refuses the student's own file, which must not be imported here
+            self._copy_into(module, star)  # refuses the student's file before it is imported
         return course_code.star_names(star.module)
 
     def _include(self, module: OutputModule, candidate: Candidate) -> None:
@@ -181,7 +186,7 @@ class Linker:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imports = imports_in(node)
                 modules |= {i.variable: found for i in imports if (found := _course_module(i))}
-                copies = [self.copy(i) for i in imports if not _course_module(i)]
+                copies = [self._copy_into(module, i) for i in imports if not _course_module(i)]
                 if copies != imports:
                     replacements[node] = "\n".join(map(str, copies)) or "pass"
         for node, variable, target in _attribute_chains(tree, modules):
