@@ -79,7 +79,9 @@ def flat(text):
 def test_the_text_is_the_same_without_notebooks_and_next_to_the_shipped_ones(run):
     text = run(LOAD)
     assert text.splitlines()[0] == f"Lab 05  reference  zero1_step, zero2_step, {CLIP}"
-    assert "lab 05 was not found" in text and "this folder" in flat(text) and "../05_zero_1_2" in text
+    assert (
+        "lab 05 was not found" in text and "this folder" in flat(text) and "../05_zero_1_2" in text
+    )
     assert "Only saved notebooks are read" in text
     assert run(f"import os; os.chdir({str(shipped_labs()[0].parent)!r})\n{LOAD}") == text
 
@@ -241,6 +243,22 @@ def test_a_stand_in_under_another_name_does_not_pass(run):
     assert "it uses the reference answer" in run("check(gpipe_schedule)")
 
 
+def test_a_stand_in_runs_the_earlier_answer_and_a_failed_check_names_it(run, folder):
+    wrong = returning("one_f_one_b_schedule(*args)", "gpipe_schedule")
+    save(answered(student_copy(shipped(10)), gpipe_schedule=wrong), folder / "10_pipelines.ipynb")
+    run(
+        "from labsupport.labs.lab21_project_3d import *\nfrom labsupport.specs import Layout\n"
+        f"from labsupport.schedules import Schedule\n{LOAD}"
+    )
+    run("@exercise\ndef make_schedule(layout):\n    raise NotImplementedError")
+    layout = "Layout(pp=2, global_batch=4, micro_batch=1, schedule='gpipe')"
+    assert run(f"print(make_schedule({layout}) == one_f_one_b_schedule(2, 4))") == "True"
+    verdict = run(f"{solution('make_schedule')}\ncheck(make_schedule)")
+    assert verdict.startswith("✗ make_schedule")
+    assert "It uses your gpipe_schedule from lab 10, which fails" in verdict
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("edition", ["today", "fe21e39"])
 def test_every_answer_of_an_edition_loads_with_the_names_that_it_needs(run, folder, edition):
     names = []
