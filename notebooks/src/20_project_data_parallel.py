@@ -32,7 +32,6 @@ from torch.optim import Optimizer
 from torch.profiler import record_function
 
 from labsupport import check, exercise, load_answers, plots, reveal, solution
-from labsupport.cost import count_parameters
 from labsupport.framework import MixedPrecisionOptimizer, Recipe, Strategy, fsdp_units
 from labsupport.labs.lab20_project_data_parallel import (
     CHALLENGE,
@@ -261,7 +260,7 @@ figures.nested_units()
 
 # %% tags=["nbval-check-output"]
 for plan in fsdp_units(Transformer(replace(TINY, layers=1))):
-    print(f"{type(plan.module).__name__:12} is_layer={plan.is_layer!s:6} {plan.names}")
+    print(f"{type(plan.module).__name__}, is_layer={plan.is_layer}", *plan.names, sep="\n    ")
 
 # %% [markdown]
 # The units with `is_layer` run one after another, so each can prefetch the next. `prefetch(units)`
@@ -479,7 +478,8 @@ volume_prediction = None  # in units of Ψ
 # %%
 SMALL, recipe, text = replace(TINY, layers=2), Recipe(lr=3e-3), Text()
 batches = [text.batch(step, 12, 32) for step in range(8)]
-alone = [record.loss for record in train_alone(Transformer(SMALL).double(), batches, recipe)]
+single = Transformer(SMALL).double()
+alone = [record.loss for record in train_alone(single, batches, recipe)]
 
 # %%
 # %%torchrun -n 4 -o trained
@@ -493,7 +493,8 @@ for zero in range(4):
 curves
 
 # %%
-one_psi = len(batches) * 8 * count_parameters(SMALL) * 3 / 4  # in bytes per rank, over all steps
+model_bytes = sum(weight.nbytes for weight in single.parameters())
+one_psi = len(batches) * model_bytes * 3 / 4  # what a rank sends for Ψ per step, over all steps
 volumes = {name: trained.trace.within(name).bytes_sent(0) / one_psi for name in trained.values[0]}
 reveal(volume_prediction, round(volumes["stage 3"], 2), "Ψ", ranks=4)
 
@@ -587,14 +588,14 @@ check(data_parallel_entry)
 # %% [markdown]
 # <details><summary>Hint 1</summary>
 #
-# For each stage, find the largest micro-batch that fits. Why is a smaller one never faster?
+# For each stage, find the largest micro-batch that fits. What would a smaller one cost?
 #
 # </details>
 # <details><summary>Hint 2</summary>
 #
 # Read the model states and the activations from one memory plot. Activations are proportional to
-# the micro-batch size, and labs 05 and 06 give the model states at each stage. For the layouts that
-# fit, compare the communication volumes, and how much of each is exposed.
+# the micro-batch size, and each stage divides one more kind of model state by $N$. For the layouts
+# that fit, compare the communication volumes, and how much of each is exposed.
 #
 # </details>
 #

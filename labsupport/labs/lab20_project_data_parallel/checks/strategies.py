@@ -31,6 +31,7 @@ _WHOLE_WEIGHTS = "`shards` maps each name in `model.named_parameters()` to that 
 _CHUNKS = "`shards` maps each name in `model.named_parameters()` to that weight's master chunk."
 _UNITS = "`shards` maps `plan.names[0]` to the unit's shard, for each plan of `fsdp_units(model)`."
 _SHARDS = (_WHOLE_WEIGHTS, _CHUNKS, _CHUNKS, _UNITS)
+_PREFETCH = "Prefetch only the units whose plan has `is_layer`, in forward order."
 _LATE = (
     "With count=None, the iterator adds to the gradients after its last loss. Reduce them only "
     "when it has ended."
@@ -75,6 +76,7 @@ def _examine(new_strategy: NewStrategy, cases: Sequence[StrategyCase]) -> None:
     hints = {
         "count=None": _LATE,
         "has no gradient": "`shards` must hold the very tensors that receive the gradients.",
+        "stage 3)\n  A buffer was modified": f"An all-gather was never waited for. {_PREFETCH}",
     }
     for run in run_in_groups(partial(observe, new_strategy), {RANKS: cases}, hints):
         with unwatched():
@@ -171,10 +173,7 @@ def _expect_gradients(run: Run, step: int, full: Mapping[str, Tensor]) -> None:
     if run.case.is_late(step):
         hint = _LATE
     elif run.case.zero == 3 and step > STEPS[0]:
-        hint = (
-            "Step 1 was right, so a unit may have stayed unsharded and kept its old weights. "
-            "Prefetch only the units whose plan has `is_layer`."
-        )
+        hint = f"Step 1 was right, so a unit may have kept its old weights. {_PREFETCH}"
     case, hint = f"{run}, step {step}", run.case.hint_or(hint)
     expect_named("gradient", got, _by_rank(run, full), case, mistakes=mistakes, hint=hint)
 
