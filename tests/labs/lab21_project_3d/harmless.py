@@ -14,5 +14,7 @@ HARMLESS = {
         "if layout.tp > 1: -> tensor_parallel_stage(self.stage, layout.sequence_parallel, "
         "self.mesh.tp)": _ALONE,
         "layout.tp > 1 -> layout.tp >= 1": _ALONE,
+        "loss.detach() -> loss": "The results are the same. The last stage keeps its received "
+        "inputs until the step ends, which the contract allows and the score counts.",
     },
 }
