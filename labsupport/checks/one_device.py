@@ -219,8 +219,12 @@ class StepComparison(NamedTuple):
             return _FORWARD
         if wrong == ["embedding.weight"]:
             return _TIED if self.config.tied and layout.pp > 1 else _EMBEDDING
-        if is_zero_bubble(layout) and not any(name.endswith("norm.weight") for name in wrong):
-            return _NO_W  # The norm layers get their gradients in B.
+        # The norm layers get their gradients in B, and the linear layers in W.
+        if not any(name.endswith("norm.weight") for name in wrong):
+            if is_zero_bubble(layout):
+                return _NO_W
+            if not any(g[first].any() for g in got if first in g):
+                return _SPLIT
         along_tp = r"norm\.|router\." + (r"|experts\." if layout.ep == 1 else "")
         if layout.tp > 1 and all(re.search(along_tp, name) for name in wrong):
             return _COPIES_ON_TP
@@ -279,6 +283,7 @@ _FORWARD = (
     "each rank reads, the communication between layers, and what the loss is divided by."
 )
 _NO_W = "a postponed weight gradient was never computed, or W ran after the gradients were reduced."
+_SPLIT = "only linear layers have no gradient. Split the backward pass only if the schedule has W."
 _COPIES_ON_TP = (
     "this weight is replicated along tp. With sequence parallelism the copies see different "
     "tokens, so their gradients must be summed. Without it, they must not be."

@@ -123,6 +123,7 @@ CAUSES = {
     "averaged": ({"dp": 2}, halved(""), "head.weight.*2 times too small.*same factor"),
     "no update": ({}, lambda *_: 0, "no weight has changed"),
     "a W is lost": ({"schedule": "zb-h1"}, halved("head", "attention.", "mlp."), "postponed"),
+    "split without W": ({}, lambda name, _: "norm" in name, "only if the schedule has W"),
     "norms not summed": (SP, halved("norm"), "of norm.weight.*replicated along tp"),
     "experts not summed": (SP | {"experts": 4}, halved("norm", "experts"), "replicated along tp"),
     "tie": ({"pp": 2, "tied": True}, halved("embedding"), "Every other weight.*tied weight"),

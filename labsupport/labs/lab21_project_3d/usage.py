@@ -99,4 +99,5 @@ def _train(answer: Any, inputs: Inputs) -> Results:
     batch = [inputs.integers(n, CONFIG.vocab, 1, 4, shared=True) for n in ("tokens", "targets")]
     loss, norm = trainer.step(*batch)
     is_wide = loss != torch.tensor(loss).bfloat16().item()
-    return {"the loss": loss, "the norm": norm, "whether the loss has at least 32 bits": is_wide}
+    question = 'the answer to "Is the loss computed in at least float32?"'
+    return {"the loss": loss, "the norm": norm, question: is_wide}
