@@ -18,4 +18,10 @@ HARMLESS = {
         "group.size() > 1 -> group.size() >= 1": ALONE,
         "y.reshape(x.shape) -> y.view(x.shape)": "Splitting one dimension never needs a copy.",
     },
+    "Trainer5D": {
+        "if layout.tp > 1: -> tensor_parallel_stage(stage, layout.sequence_parallel, mesh.tp)": (
+            ALONE
+        ),
+        "layout.tp > 1 -> layout.tp >= 1": ALONE,
+    },
 }
