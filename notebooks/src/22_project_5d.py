@@ -334,6 +334,11 @@ figures.stage_losses()
 # where $\lambda$ is `config.balance_weight`. A block's `balance` is a mean over the $b$ sequences
 # of one micro-batch, so its weight is $\lambda b / (LG)$.
 #
+# The ranks along `tp` need care, as in lab 21. With sequence parallelism, they hold different
+# `balance` terms, which add up. Without it, they all compute the same term. Each of them must then
+# backpropagate the full term, because nothing sums their gradients. But the loss that `step`
+# reports must count that term only once.
+#
 # ### Exercise 5: the 5D trainer
 #
 # Copy the two methods of your `Trainer3D` into this class, and extend them. Copy any helpers of
@@ -373,16 +378,15 @@ check(Trainer5D)
 # %% [markdown]
 # <details><summary>Hint 1</summary>
 #
-# Which changes to the stage must come before `make_strategy`? And for each term of the objective,
-# how many ranks along `tp` compute the same value, with and without sequence parallelism?
+# Which changes to the stage must come before `make_strategy`? And which coordinates decide the
+# sequences that a rank reads?
 #
 # </details>
 # <details><summary>Hint 2</summary>
 #
 # Add context parallelism first, and then the experts. The check names the smallest layout that
 # fails. Give RoPE the global positions, on the model's device. Read each block's `balance` right
-# after the stage's forward pass, and apply the loss scale to it too. If several ranks compute the
-# same term, each backpropagates all of it, but the reported loss must count it only once.
+# after the stage's forward pass, and apply the loss scale to it too.
 #
 # </details>
 #

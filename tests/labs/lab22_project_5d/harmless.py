@@ -23,5 +23,7 @@ HARMLESS = {
             ALONE
         ),
         "layout.tp > 1 -> layout.tp >= 1": ALONE,
+        "term.detach() -> term": "No backward pass starts from the reported loss.",
+        "None if stage.is_last else y -> y": "The mailbox sends nothing from the last stage.",
     },
 }
