@@ -62,9 +62,12 @@ def test_a_hang_is_narrowed_from_the_case_that_has_it():
 
 @pytest.mark.full
 def test_cases_that_fail_only_together_are_not_narrowed():
+    earlier = []  # Each launch gets its own copy.
+
     def works_once(model, layout, recipe):
-        assert not hasattr(dist.group.WORLD, "is_used"), "a second trainer"
-        dist.group.WORLD.is_used = True
+        if earlier:
+            raise RuntimeError("a second trainer")
+        earlier.append(layout)
         return Trainer3D(model, layout, recipe)
 
     cases = [TrainerCase.of(SMALL), TrainerCase.of(SMALL, tied=True)]
