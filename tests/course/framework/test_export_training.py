@@ -98,7 +98,7 @@ def test_its_own_test_passes(project):
 
 @pytest.mark.full
 def test_its_own_test_fails_with_a_wrong_answer(tmp_path):
-    wrong = right("deal_batch").replace("    return ", "    return 2 * ")
+    wrong = right("deal_batch").replace("[rank::size]", "[::size]")  # every rank reads the same
     assert export(student_labs(tmp_path / "labs", deal_batch=wrong), tmp_path / "out") == 0
     done = python_in(tmp_path / "out", "-m", "pytest", "-q", "-k", "ddp")
     assert done.returncode == 1 and "1 failed" in done.stdout, done.stdout + done.stderr
@@ -127,7 +127,7 @@ def test_it_fine_tunes_smollm2_and_transformers_loads_the_export(project, tmp_pa
     @torch.no_grad()
     def loss_in_transformers(source):
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        return F.cross_entropy(model(tokens).logits.mT, targets).item()
+        return F.cross_entropy(model(tokens).logits.double().mT, targets).item()
 
     first_loss = read_log(tmp_path / "log")[1]
     assert loss_in_transformers(SMOL) == pytest.approx(first_loss, abs=1e-4)
