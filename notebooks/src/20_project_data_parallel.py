@@ -17,6 +17,7 @@
 # The next cell imports the reference answers of those labs. `load_answers` then replaces each with
 # your own, from the saved notebooks in this folder. Where you have not written an answer, the
 # reference stays. If you change an earlier answer, save its lab and run this notebook from the top.
+# To recall an answer's arguments, use `help`, as in `help(deal_batch)`.
 
 # %%
 # %load_ext labsupport
@@ -96,8 +97,8 @@ figures.taking_turns()
 
 # %% [markdown]
 # Read the picture from left to right. Each time the strategy asks for a loss, the generator runs
-# one forward pass. The strategy's last request yields nothing, but it lets the generator finish.
-# Your `zero1_step` already works in this way.
+# one forward pass. After the last loss, the strategy asks once more. The generator then runs its
+# remaining code and ends. Your `zero1_step` already works in this way.
 #
 # ### The rules of `step`
 #
@@ -105,23 +106,22 @@ figures.taking_turns()
 # 2. Continue until the iterator ends. `count` is the number of losses, or None.
 # 3. Then call `optimizer.step()` once. At that moment, each shard's `.grad` is this rank's part of
 #    the gradient, summed over all losses of all ranks.
-# 4. Afterwards the model uses the new weights, and every `.grad` is None.
+# 4. Finally, set the `.grad` of all weights and shards to None. The model now uses the new weights.
 #
-# These rules promise more than this project needs. Project 21 splits the model between ranks, and
-# passes a different generator to your strategies. It relies on three promises, which the checks
-# enforce:
+# Project 21 splits the model between ranks, and passes a different generator to your strategies. It
+# needs three things from them, which the checks already test:
 #
-# - **The loss is unchanged.** That generator sends a gradient from each backward pass to the rank
-#   with the earlier layers. If every rank's strategy multiplied its loss by $N$, the earlier layers
-#   would get that factor more than once.
+# - **The loss is unchanged.** Suppose that rank 0 has the first layers and rank 1 the last. Rank 1
+#   sends its gradient to rank 0, which continues the backward pass. If both multiplied by $N$, rank
+#   0's gradient would be $N^2$ times as large.
 # - **`count=None` works.** That generator can postpone some weights' gradients, and add them to
 #   `.grad` after its last loss. It then passes `count=None`, which means that the gradients are
-#   incomplete until the iterator ends. Only DDP and stage 1 must support this.
+#   incomplete until the iterator ends. DDP and stage 1 must support this. Stages 2 and 3 need not.
 # - **The strategy assumes little.** `model` may be only some layers of a transformer, and `group`
-#   only some ranks. Several forward passes may run before the first backward pass.
+#   only some ranks. That generator may also run several forward passes before it yields a loss.
 #
 # You may assume that all ranks start with the same weights, and that all weights are trainable and
-# have one dtype.
+# have one dtype. Every weight gets a gradient in every step.
 #
 # ## 2. DDP as a strategy
 #
@@ -230,8 +230,8 @@ check(ShardedOptimizer)
 # %% [markdown]
 # <details><summary>Hint 1</summary>
 #
-# The optimizer updates `shards`, and the step function all-gathers `masters`. What must be true of
-# the tensors in these two dictionaries?
+# The optimizer updates `shards`, and the step function all-gathers the chunks from `master_chunks`.
+# What must be true of the tensors in these two dictionaries?
 #
 # </details>
 # <details><summary>Hint 2</summary>
@@ -243,7 +243,7 @@ check(ShardedOptimizer)
 #
 # ## 4. ZeRO stage 3 as a strategy
 #
-# Stage 3 has the opposite problem. Its hooks do all the communication, so `step` is easy. But a
+# At stage 3, the hooks do all the communication, so `step` is easy. The hard part is `weights()`. A
 # `Zero3Unit` deletes its module's parameters, and their names with them. Between passes, the full
 # weights are not even in memory.
 #
@@ -312,9 +312,8 @@ check(FullySharded)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Keep each plan together with its unit. In `weights()`, handle one unit at a time: unshard it, read
-# and copy each of its plan's names from the model, and reshard it. `model.zero_grad()` does not
-# reach the shards, because they are not the model's parameters.
+# Keep each plan together with its unit. In `weights()`, unshard only one unit at a time.
+# `model.zero_grad()` does not reach the shards, because they are not the model's parameters.
 #
 # </details>
 #
@@ -356,8 +355,8 @@ check(make_strategy)
 # | `dp` | The number of data-parallel ranks. Here it is the world size |
 # | `zero` | The ZeRO stage |
 # | `global_batch`, `seq_len` | The sequences per step, and the tokens per sequence |
-# | `micro_batch` | The sequences per forward pass. None means all of a rank's sequences |
-# | `largest_pass` | Computed: the micro-batch size, which is never None |
+# | `micro_batch` | The sequences per forward pass. It must divide a rank's number of sequences |
+# | `largest_pass` | Computed: `micro_batch`, or all of a rank's sequences if that is None |
 # | `micro_batches` | Computed: the number of micro-batches per rank, $m$ |
 #
 # ### The optimizer
@@ -375,13 +374,15 @@ figures.optimizer_step()
 # The trainer has three duties:
 #
 # - Multiply each loss by `optimizer.scale` before yielding it. The optimizer divides the gradients
-#   by the same number. Rule 1 restricts only the strategy.
-# - Provide `finish(masters)`. It receives a dictionary from each shard's name to its master weight.
-#   It clips their `.grad` in place, and returns the global norm before clipping, as a tensor.
+#   by the same number. This does not break rule 1: the trainer may scale a loss, but a strategy may
+#   not.
+# - Provide a function `finish(masters)`, which is unrelated to DDP's method. It receives a
+#   dictionary from each shard's name to its master weight. It clips their `.grad` in place, and
+#   returns the global norm before clipping, as a tensor.
 # - After the step, read that norm as a float from `optimizer.norm`.
 #
-# **Predict.** Can `finish` always call your `clip_sharded_gradients`? Suppose that DDP has left the
-# gradient [3, 4] on each of 4 ranks. What norm does that function return?
+# **Predict.** Suppose that DDP has left the gradient [3, 4] on each of 4 ranks. What norm does your
+# `clip_sharded_gradients` return?
 
 # %%
 norm_prediction = None

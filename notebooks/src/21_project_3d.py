@@ -17,7 +17,8 @@
 # required.
 #
 # Save your earlier labs, and then run the next cell. It loads your answers from them. Where you
-# have not written one, the reference answer stands in.
+# have not written one, the reference answer stands in. To recall an answer's arguments, use `help`,
+# as in `help(weight_pass)`.
 
 # %%
 # %load_ext labsupport
@@ -90,11 +91,12 @@ figures.mesh()
 # | Field | Meaning |
 # | --- | --- |
 # | `mesh.place` | this rank's coordinates, under the keys `"dp"`, `"pp"` and `"tp"` |
-# | `mesh.replicas`, `mesh.pp`, `mesh.tp` | its groups along dp, pp and tp |
+# | `mesh.replicas`, `mesh.pp`, `mesh.tp` | its groups along dp, pp and tp, perhaps of one rank |
 # | `mesh.ends` | the first and last stage of its pipeline; None on a middle stage, or if $p = 1$ |
 #
-# `Stage(model, index, stages)` is one stage of the model. The stages may differ by one block, so
-# $p$ need not divide the number of layers. Weights keep their names from the full model.
+# `Stage(model, index, stages)` is one stage of the model. One stage may have one more block than
+# another, so $p$ need not divide the number of layers. Weights keep their names from the full
+# model.
 #
 # | Member | Meaning |
 # | --- | --- |
@@ -110,9 +112,10 @@ figures.mesh()
 # ## 2. Tensor parallelism with hooks
 #
 # Lab 08's `ParallelMLP` and `ParallelAttention` replace the model's modules. That is a problem now.
-# Zero bubble must find every `nn.Linear` to split its backward pass, and your classes have none.
-# So we keep the modules. Lab 09's `cut_weights(module, group)` shards the matrices of every
-# attention layer and MLP below `module`. Hooks then add the communication.
+# Zero bubble must find every `nn.Linear` to split its backward pass, and your classes have none. So
+# we keep the modules. Lab 09's `cut_weights(module, group)` shards the matrices of every attention
+# layer and MLP below `module`. Each of those is a tensor-parallel region, and hooks add the
+# communication around it.
 
 # %% tags=["diagram"]
 figures.hooks()
@@ -145,14 +148,14 @@ def tensor_parallel_stage(
     - `embedding` and `head` keep copies of the rows `my_part(config.vocab, group)`. If they are
       tied, they must still share one parameter.
     - Outside the regions, and between stages, activations have shape (b, s, h). With
-      `sequence_parallel`, they are this rank's tokens, (b, s/t, h).
+      `sequence_parallel`, they are this rank's tokens `my_part(s, group)`, of shape (b, s/t, h).
     - The first stage takes all token ids, (b, s). The last returns its logits for all s tokens.
-    - A backward pass leaves each shard's complete gradient. Do not sum the gradients of the
-      replicated weights.
-    - Every weight keeps its name. Every module except `embedding` keeps its name and its class,
-      and is still called. Later steps replace weights, and the `forward` methods of the linear
-      layers and of `attention.core`, so put the communication in hooks.
-    - Enter each region only once per pass.
+    - After a backward pass, each sharded weight must have its complete gradient. Do not sum the
+      norm layers' gradients here. Exercise 5 does that.
+    - Every weight keeps its name. Every module except `embedding` keeps its name and its class, and
+      is still called. Put all communication in hooks. Later exercises replace weights and the
+      `forward` methods of a region's submodules, but they keep the hooks.
+    - Communicate a region's input once, and not separately for each of its linear layers.
     """
     raise NotImplementedError
 
@@ -239,7 +242,7 @@ figures.generator()
 #
 # | Call | Meaning |
 # | --- | --- |
-# | `receive(kind, i)` | returns F's input or B's output gradient; None if there is none |
+# | `receive(kind, i)` | returns the input for "F", the output's gradient for "B", or None |
 # | `send(kind, i, tensor)` | sends F's output or B's input gradient, if a stage needs it |
 # | `close()` | waits for all messages, after the last action |
 #
@@ -261,12 +264,14 @@ def run_schedule(
     or none has. An action unpacks as `kind, i, _`.
 
     - F: `forward(i, x)` returns the stage's output and its own loss. `x` is None on the first
-      stage, and the output is None on the last. Any stage may have a loss. Otherwise it is None.
+      stage, and the output is None on the last. Any stage may have a loss. The loss is None if it
+      has none.
     - B: the caller calls `backward()` on your scalar before it asks for the next one. That must
       backpropagate both the received gradient and the stage's own loss.
-    - W: compute exactly the entries that the same micro-batch's B appended to `postponed`.
+    - W: call `weight_pass` on exactly the entries that the same micro-batch's B appended to
+      `postponed`. If the schedule has no W, that list stays empty.
 
-    Use a `Mailbox`, and close it. Do not accumulate the tensors of finished micro-batches. Run each
+    Use a `Mailbox`, and close it. When a micro-batch is finished, drop its tensors. Run each
     action, including its `yield`, inside `with record_function(f"{kind}{i}")`.
     """
     raise NotImplementedError
@@ -403,9 +408,10 @@ check(finish_gradients_3d)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Do the two sums first. Then let a rank count a gradient only if its coordinate is 0 in every
-# dimension that has copies. One all-reduce over all ranks completes the squared norm. A rank that
-# counts nothing must still take part.
+# Two kinds of weight may need a sum: one along tp, and one over `mesh.ends`. Do those first. Then
+# let a rank count a gradient only if its coordinate is 0 in every dimension that has copies. One
+# all-reduce over all ranks completes the squared norm. A rank that counts nothing must still take
+# part.
 #
 # </details>
 #
@@ -470,10 +476,10 @@ check(Trainer3D)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Build the mesh, the stage, its tensor parallelism, the split, the strategy and the optimizer. In
-# `step`, call `deal_batch` with the dp coordinate, define `forward(i, x)`, and give the generator
-# to the strategy. Add up detached losses on the last stage. All-reduce that total, and count each
-# tp group once.
+# Build the mesh, the stage, its tensor parallelism, the split backward pass, the strategy and the
+# optimizer. In `step`, call `deal_batch` with the dp coordinate, define `forward(i, x)`, and give
+# the generator to the strategy. Add up detached losses on the last stage. All-reduce that total.
+# All ranks of a tp group have the same loss, so count it once.
 #
 # </details>
 #
@@ -665,7 +671,8 @@ assert abs(first_loss - expected[0]) < 1e-10 and difference > 1e-3
 #
 # A linear layer's gradient is complete when the rank's last W has processed that layer. So the last
 # W could tell DDP about each finished weight, as autograd's hooks do in a normal backward pass. The
-# course's `Trainer` does this. The tied weight still needs its sum over the two ends.
+# course's `labsupport.train.Trainer` does this. The tied weight still needs its sum over the two
+# ends.
 #
 # </details>
 #
@@ -674,7 +681,7 @@ assert abs(first_loss - expected[0]) < 1e-10 and difference > 1e-3
 # <details><summary>Answer</summary>
 #
 # The two ranks in `mesh.ends` have the same dp and tp coordinates, so they hold the same shard.
-# Sums can be done in any order, and summing after the reduce-scatter sends $N$ times less. Both
+# Sums can be done in any order, and summing after the reduce-scatter sends only $1/N$ as much. Both
 # stages must shard the weight in the same way, so under ZeRO-3 it is alone in its FSDP unit.
 #
 # </details>

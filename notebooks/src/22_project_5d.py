@@ -1,9 +1,9 @@
 # %% [markdown]
-# # Lab 22: Project: your 5D training framework
+# # Project 22: Your 5D-parallel framework
 #
-# Your `Trainer3D` from lab 21 has data, tensor and pipeline parallelism. In this project you add
-# your ring attention and your experts, on a device mesh that you build yourself. Training along all
-# five dimensions is called **5D parallelism**.
+# Your `Trainer3D` from project 21 has data, tensor and pipeline parallelism. In this project you
+# add your ring attention and your experts, on a device mesh that you build yourself. Training along
+# all five dimensions is called **5D parallelism**.
 #
 # After this project you can:
 #
@@ -11,8 +11,8 @@
 # - find a fast layout for a mixture of experts under a memory cap;
 # - fine-tune a model with your framework, and export the framework as a repository.
 #
-# **Needs:** labs 14 and 21, and about 3 hours. One cell starts 16 ranks, which need under 2 GB of
-# memory in total. The others use up to 8 ranks. No GPU is required.
+# **Needs:** project 21 and labs 12 to 14, and about 3 hours. One cell starts 16 ranks, which need
+# under 2 GB of memory in total. The others use up to 8 ranks. No GPU is required.
 #
 # | `PRETRAINED` | Model that section 8 trains | Memory | Download |
 # | --- | --- | --- | --- |
@@ -24,7 +24,8 @@ PRETRAINED = False  # True downloads SmolLM2-135M from the Hugging Face hub
 
 # %% [markdown]
 # Save your earlier labs, and then run the next cell. `load_answers` replaces each imported answer
-# with your own. The reference stands in for any that you have not written.
+# with your own. The reference stands in for any that you have not written. To recall an answer's
+# arguments, use `help`, as in `help(dispatch)`.
 
 # %%
 # %load_ext labsupport
@@ -82,9 +83,10 @@ load_answers(globals())
 # %% [markdown]
 # ## 1. The mesh
 #
-# Lab 21 gave you a `Mesh`. Now you build it, with two more dimensions. Expert parallelism adds no
-# ranks: it takes them from data parallelism. So `layout.dp` counts all the ranks that read
-# different sequences, and the mesh's `dp` dimension has only `layout.dp // layout.ep` of them.
+# Project 21 gave you a `Mesh`. Now you build it, with two more dimensions. Expert parallelism adds
+# no ranks: it takes them from data parallelism. So `layout.dp` counts all the ranks that read
+# different sequences, and the mesh's `dp` dimension has only `layout.dp // layout.ep` of them. For
+# example, `Layout(dp=4, ep=2)` has 4 ranks, and its mesh has size 2 along both `dp` and `ep`.
 #
 # A data-parallel strategy needs one group whose ranks all hold the same weights. Which ranks are
 # those?
@@ -114,8 +116,8 @@ def build_mesh(layout: Layout) -> Mesh:
     - `ends`: the group of the first and the last stage of this rank's pipeline. It is None on the
       stages between them, and if there is only one stage.
 
-    All ranks call this function. On NCCL, all ranks of a group must join its first operation, but a
-    pipeline's first message involves only two. So finish with a barrier on the group `pp`.
+    All ranks call this function. End with a barrier on the group `pp`. NCCL needs every rank in a
+    group's first operation, and a pipeline's first message involves only two.
     """
     raise NotImplementedError
 
@@ -131,9 +133,8 @@ check(build_mesh)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Write the sizes as a dictionary, in the mesh's order. Create the five ordinary groups. Then create
-# a group for the two ends of every pipeline, on all ranks, and keep the one that contains this
-# rank.
+# Write the sizes as a dictionary, in the mesh's order. For `ends`, remember that every rank must
+# create every group, including those that it is not in.
 #
 # </details>
 #
@@ -148,9 +149,9 @@ check(build_mesh)
 figures.block_parts()
 
 # %% [markdown]
-# Follow the top row. The gather along `tp` restores the $s/\text{cp}$ tokens of this rank's part of
-# the sequence. The core then sees those tokens for this rank's heads. The ranks along `cp` have the
-# same heads and the other tokens, so the ring works exactly as in lab 12.
+# Follow the top row. After the all-gather along `tp`, a rank holds $s/\text{cp}$ tokens. The core
+# then sees those tokens for this rank's heads. The ranks along `cp` have the same heads and the
+# other tokens, so the ring works exactly as in lab 12.
 #
 # ### Exercise 2: context parallelism
 
@@ -199,15 +200,15 @@ check(context_parallel_stage)
 figures.split_sequence()
 
 # %% [markdown]
-# The loss $E \sum_e \varphi_e P_e$ multiplies two means over a sequence, so it is not the mean of
-# the parts' losses. For example, take two experts and two ranks. Suppose that each rank sends all
-# its tokens to a different expert, with probability 1. Each part then has a loss of 2. But the full
+# The loss $E \sum_e \varphi_e P_e$ multiplies two means over a sequence: $\varphi_e$, the fraction
+# of choices that go to expert $e$, and $P_e$, its mean probability. So it is not the mean of the
+# parts' losses. For example, take two experts and two ranks. Suppose that each rank sends all its
+# tokens to a different expert, with probability 1. Each part then has a loss of 2. But the full
 # sequence is perfectly balanced, and its loss is 1. So these ranks must communicate.
 #
-# **The rest of your framework must find the weights.** Your `gradient_axes` recognises a weight by
-# its name. ZeRO-3 gives the router its own unit, because its gradient is summed along `ep` and an
-# expert's is not. A unit's weights exist only while its module is being called. And
-# `split_backward` only affects a linear layer that is called as a module.
+# **The rest of your framework must find the weights.** Keep their names, because your
+# `gradient_axes` uses them. Call the router and the experts as modules, because ZeRO-3 and
+# `split_backward` act only during such a call.
 #
 # ### Exercise 3: parallel experts
 
@@ -217,8 +218,9 @@ figures.split_sequence()
 class ParallelExperts(nn.Module):
     """A replacement for `moe`, whose E experts are partitioned over the N ranks of `mesh.ep`.
 
-    - Keep the router and the E/N experts that `dispatch` assigns to this rank. Keep their weights'
-      names, such as `router.weight` and `experts.2.down.weight`. Keep no reference to the others.
+    - Keep the router. Rank r of `mesh.ep` keeps E/N experts, starting at number r * E/N. Keep their
+      weights' names, such as `router.weight` and `experts.2.down.weight`. Keep no reference to the
+      others.
     - In `forward`, call the router once and each local expert once, as modules. Never read their
       weights directly. An expert that gets no rows must still get a gradient of zeros.
     - `forward` maps this rank's tokens, (b, tokens, h), to an output of the same shape and dtype.
@@ -226,8 +228,9 @@ class ParallelExperts(nn.Module):
     - The ranks of `mesh.cp` hold equal parts of the same b sequences. If `sequence_parallel`, the
       ranks of `mesh.tp` split each part again. Otherwise they all hold the same tokens.
     - Each forward pass sets `self.balance` to a scalar: this rank's term of the load-balancing
-      loss. Over the ranks that hold different parts, the terms must add up to `balance_loss` of the
-      full sequences. Each rank backpropagates its own term, which must give that sum's gradient.
+      loss. Suppose that K ranks hold different parts of the same sequences. Their K terms must add
+      up to `balance_loss` of the full sequences. If each rank calls `backward()` on its own term,
+      the ranks' gradients must also add up to that loss's gradient.
     - Along cp and tp, send only logits or values computed from them, and not the tokens.
     """
 
@@ -277,7 +280,7 @@ figures.gradient_path()
 # Production frameworks use two groups instead. Megatron-LM reduces and shards the weights outside
 # the experts over all data-parallel and context-parallel ranks, including those along `ep`. It
 # keeps the experts in separate buffers, and shards them over the ranks that hold the same experts.
-# We use one group, so that your strategies from lab 20 work unchanged.
+# We use one group, so that your strategies from project 20 work unchanged.
 #
 # ### Exercise 4: sums, norm and clipping
 
@@ -292,7 +295,7 @@ def finish_gradients_5d(
     - The strategy has summed each gradient over dp and cp. If `layout.zero` is not 0, the ranks
       along those dimensions now hold different shards of it. Otherwise they hold copies.
     - Add the terms from the other dimensions that `gradient_axes` lists. For pp, use `mesh.ends`.
-      The ranks that share a weight list their shared weights in the same order.
+      Shared weights are in the same order in `masters` on all ranks that hold them.
     - The norm is that of the full model's gradient, as a 0-dimensional tensor on every rank.
     - To clip, multiply every gradient by `max_norm / (norm + 1e-6)` if that is less than 1.
     """
@@ -318,7 +321,7 @@ check(finish_gradients_5d)
 #
 # ## 5. The trainer
 #
-# One obstacle is left. In lab 21, only the last stage had a loss. Now every block adds a term.
+# One obstacle is left. In project 21, only the last stage had a loss. Now every block adds a term.
 
 # %% tags=["diagram"]
 figures.stage_losses()
@@ -358,7 +361,7 @@ class Trainer5D:
       its positions, and the messages between stages are shorter.
     - If `model.config.experts` is not 0, replace each block's `mlp` with `ParallelExperts`, even
       if `layout.ep` is 1.
-    - The `layout.dp` ranks along dp and ep together each read different sequences.
+    - Split the batch into `layout.dp` parts, one for each pair of dp and ep coordinates.
 
     `step` gets the global batch on every rank. It returns two floats, the same on every rank: the
     objective above, summed in at least float32, and the gradient norm before clipping. The mean
@@ -384,7 +387,7 @@ check(Trainer5D)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Add context parallelism first, and then the experts. The check names the smallest layout that
+# Get cp working before you add the experts. The check names the smallest layout that
 # fails. Give RoPE the global positions, on the model's device. Read each block's `balance` right
 # after the stage's forward pass, and apply the loss scale to it too.
 #
@@ -399,7 +402,7 @@ check(Trainer5D)
 # %%
 config = replace(TINY, width=16, layers=2, heads=2, kv_heads=2, mlp_width=16, experts=4, tied=True)
 degrees = {"dp": 2, "ep": 2, "pp": 2, "cp": 2, "tp": 2, "sequence_parallel": True}
-layout = Layout(**degrees, zero=1, schedule="zb-h2", global_batch=4, seq_len=16)
+layout = Layout(**degrees, zero=1, schedule="zb-h2", global_batch=4, micro_batch=1, seq_len=16)
 recipe = Recipe(lr=0.01, max_norm=0.1)
 batches = [Text().batch(step, layout.global_batch, layout.seq_len) for step in range(3)]
 
