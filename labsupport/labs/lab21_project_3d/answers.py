@@ -87,7 +87,8 @@ def tensor_parallel_stage(
     if stage.head is not None:
         rows = stage.head.weight[my_part(stage.config.vocab, group)].detach()
         tied = stage.config.tied
-        stage.head.weight = stage.embedding.weight if tied else nn.Parameter(rows.clone())
+        embedding: Any = stage.embedding
+        stage.head.weight = embedding.weight if tied else nn.Parameter(rows.clone())
         stage.head.register_forward_pre_hook(before_region)
 
 

@@ -54,7 +54,7 @@ class FinishCase:
     def terms(self, rank: int) -> dict[str, tuple[tuple[object, ...], Tensor]]:
         """Map each of a rank's names to the identity and the values of its term of the gradient."""
         _, stage, tp = self.place(rank)
-        terms = {}
+        terms: dict[str, tuple[tuple[object, ...], Tensor]] = {}
         for name, shape in self.shapes(stage).items():
             key = self.shard_id(name, rank), stage, tp if self.layout.sequence_parallel else 0
             terms[name] = key, random_tensor(shape, *key)

@@ -117,7 +117,7 @@ def _run_stage(answer: Any, case: ShardedStageCase, group: Group) -> StagePass:
         unused.pop(name, None)
 
     for name, module in stage.named_modules():
-        if isinstance(module, unused.get(name, ())):
+        if issubclass(type(module), unused.get(name, ())):
             module.register_forward_hook(partial(mark_used, name))
     rank, t = dist.get_rank(group), dist.get_world_size(group)
     x, grad = (case.part(tensor, rank, t).clone() for tensor in case.tensors())
