@@ -26,7 +26,7 @@ from labsupport.statements import Statement
 from labsupport.statements.parsing import Definition
 
 
-class Candidate(NamedTuple):
+class SourceStatement(NamedTuple):
     """A statement that a module may include."""
 
     statement: Statement
@@ -43,13 +43,13 @@ class OutputModule:
     """One Python file of the exported project."""
 
     docstring: str
-    candidates: Sequence[Candidate]
+    candidates: Sequence[SourceStatement]
     answers: Mapping[str, str] = field(default_factory=dict)
     """The answers that it takes from other labs, each with the name of its module."""
     spare: Sequence[Import] = ()
     """Imports for the names that only an annotation uses, if no candidate binds them."""
     imports: set[Import] = field(default_factory=set)
-    body: dict[Candidate, str] = field(default_factory=dict)
+    body: dict[SourceStatement, str] = field(default_factory=dict)
     module_names: dict[str, str] = field(default_factory=dict)
     """The variable for each module of the course that it uses through attributes."""
 
@@ -100,7 +100,7 @@ class Linker:
                 raise NotExportable(f"uses the module {found.module} as a value")
             if found.module not in self.course:
                 text, statements = course_code.read_module(found.module)
-                code = [Candidate(statement, text) for statement in statements]
+                code = [SourceStatement(statement, text) for statement in statements]
                 self.course[found.module] = OutputModule("", code)
             self._require(self.course[found.module], found.name)
             found = found._replace(module=course_code.exported_name(found.module))
@@ -139,7 +139,7 @@ class Linker:
             self._copy_into(module, star)  # refuses the student's file before it is imported
         return course_code.star_names(star.module)
 
-    def _include(self, module: OutputModule, candidate: Candidate) -> None:
+    def _include(self, module: OutputModule, candidate: SourceStatement) -> None:
         if candidate in module.body:
             return
         statement = candidate.statement

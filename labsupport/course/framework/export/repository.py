@@ -16,7 +16,7 @@ from labsupport.course.autograde import read_notebook
 from labsupport.course.framework.export import course_code
 from labsupport.course.framework.export.course_code import COURSE, NotExportable
 from labsupport.course.framework.export.imports import PACKAGE, Import, imports_in
-from labsupport.course.framework.export.linking import Candidate, Linker, OutputModule
+from labsupport.course.framework.export.linking import Linker, OutputModule, SourceStatement
 from labsupport.course.framework.export.text import parse
 from labsupport.course.framework.sources import LabModule
 from labsupport.statements import statements, statements_of
@@ -93,7 +93,7 @@ def repository_files(
     modules = {file_name(module_name(lab.lab)): _lab_module(lab, homes, linker) for lab in labs}
     for path, template in _SCRIPTS.items():
         text = (_TEMPLATES / template).read_text(encoding="utf-8")
-        code = [Candidate(statement, text) for statement in statements_of(text)[1:]]
+        code = [SourceStatement(statement, text) for statement in statements_of(text)[1:]]
         modules[path] = OutputModule(_docstring(text), code, homes)
     for module in modules.values():
         linker.include_all(module)
@@ -117,7 +117,7 @@ def _lab_module(lab: LabModule, homes: dict[str, str], linker: Linker) -> Output
         if "get_ipython" in statement.needs and not statement.assigns:  # such as `%env`
             linker.warnings.append(f"{label}: a magic was left out, because it needs IPython.")
         else:
-            code.append(Candidate(statement, source, label, _COMMENTS[author]))
+            code.append(SourceStatement(statement, source, label, _COMMENTS[author]))
     # Python never evaluates a local variable's annotation, so `lab.code` lacks the names in it.
     notebooks = [read_notebook(path) for path in (lab.notebook, lab.lab) if path]
     spare = [i for work in notebooks for s in statements(work.cells) for i in imports_in(s.node)]
