@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -178,17 +177,3 @@ def refuse_course_trainers(answer: Any) -> None:
         if is_ours and used is not answer and re.fullmatch(r"Trainer(\dD)?", used.__name__):
             hint = "Build the trainer from your own answers."
             raise Wrong(f"it uses the course's {used.__name__}", "", hint)
-
-
-def with_answer(trainer: NewTrainer, reference: Any, answer: Any) -> NewTrainer:
-    """Return the reference `trainer`, with `answer` in place of `reference`, one of its parts."""
-
-    def new_trainer(model: Transformer, layout: Layout, recipe: Recipe) -> Any:
-        # This runs on a rank, which is a process of its own, so the change need not be undone.
-        for name, module in list(sys.modules.items()):
-            is_project = re.fullmatch(r"labsupport\.labs\.\w+_project_\w+\.answers", name)
-            if is_project and reference.__name__ in vars(module):
-                setattr(module, reference.__name__, answer)
-        return trainer(model, layout, recipe)
-
-    return new_trainer

@@ -18,7 +18,7 @@ State = Literal["passed", "failed", "written", "not attempted"]
 _SIGNS: dict[State, str] = {"passed": "✓", "failed": "✗", "written": "?", "not attempted": "○"}
 
 
-class _Score(str):
+class _ScoreText(str):
     """A message that is a recorded score, and not text that an answer may have printed."""
 
 
@@ -102,7 +102,7 @@ def states(
         if not (answer := find_answer(work, name)):
             yield exercise, "not attempted", ""
         elif verdict := verdicts.get(name) or saved_verdict(work, name, answer.cell, unedited):
-            message = _Score(verdict.score.text) if verdict.score else verdict.message
+            message = _ScoreText(verdict.score.text) if verdict.score else verdict.message
             yield exercise, "passed" if verdict.passed else "failed", message
         else:
             yield exercise, "written", ""
@@ -111,6 +111,6 @@ def states(
 def _line(exercise: ExerciseCells, state: State, message: str) -> str:
     name = f"{exercise.name} (extension)" if exercise.extension else exercise.name
     reason = re.sub(r"\A✗ \w+", "", message).partition("\n")[0] if state == "failed" else ""
-    if isinstance(message, _Score):
+    if isinstance(message, _ScoreText):
         reason = f": {message}"
     return f"  {_SIGNS[state]} {name:38} {state}{reason}"

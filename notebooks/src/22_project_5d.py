@@ -337,7 +337,7 @@ figures.stage_losses()
 # where $\lambda$ is `config.balance_weight`. A block's `balance` is a mean over the $b$ sequences
 # of one micro-batch, so its weight is $\lambda b / (LG)$.
 #
-# The ranks along `tp` need care, as in lab 21. With sequence parallelism, they hold different
+# The ranks along `tp` need care, as in project 21. With sequence parallelism, they hold different
 # `balance` terms, which add up. Without it, they all compute the same term. Each of them must then
 # backpropagate the full term, because nothing sums their gradients. But the loss that `step`
 # reports must count that term only once.

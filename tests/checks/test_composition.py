@@ -13,7 +13,6 @@ from labsupport.checks.composition import (
     TrainerCase,
     expect_single_device_result,
     refuse_course_trainers,
-    with_answer,
 )
 from labsupport.checks.one_device import StepComparison, StepRecord, rank_part, train_alone
 from labsupport.framework import Recipe
@@ -35,7 +34,10 @@ def test_a_failure_is_narrowed_to_the_options_that_cause_it():
     def forgets_the_tie(masters, mesh, layout, tied, max_norm):
         return finish_gradients_3d(masters, mesh, layout, False, max_norm)
 
-    trainer = with_answer(Trainer3D, answers.finish_gradients_3d, forgets_the_tie)
+    def trainer(*arguments):
+        answers.finish_gradients_3d = forgets_the_tie  # on a rank, so it need not be undone
+        return Trainer3D(*arguments)
+
     message = verdict(trainer, dp=2, pp=2, schedule="gpipe", tied=True)
     assert message.startswith("the gradient of embedding.weight is wrong on every rank (2 ranks")
     assert "each compute one term of a tied weight" in message

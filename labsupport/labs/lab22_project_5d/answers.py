@@ -205,7 +205,7 @@ class Trainer5D:
             if config.experts:
                 # The load-balancing loss is a mean over all layers and all sequences.
                 share = len(inputs) / (config.layers * layout.global_batch)
-                balance = sum(block.mlp.balance for block in stage.blocks.values())
+                balance = torch.stack([block.mlp.balance for block in stage.blocks.values()]).sum()
                 copies = 1 if layout.sequence_parallel else layout.tp
                 terms.append(report(config.balance_weight * share * balance, copies))
             if stage.is_last and layout.tp == 1:

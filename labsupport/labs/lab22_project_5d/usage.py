@@ -43,7 +43,11 @@ def _experts(answer: Any, inputs: Inputs) -> Results:
     inputs.backward(y + layer.balance.to(y.dtype), shared=True)
     balance = layer.balance.detach().clone()
     dist.all_reduce(balance, group=mesh.cp)
-    return {"the output": y, "the sum of `balance`": balance, "the input's gradient": x.grad}
+    results = {"the output": y, "the sum of `balance`": balance, "the input's gradient": x.grad}
+    terms = layer.balance.detach()
+    rounding = (terms - terms.bfloat16()).abs()
+    dist.all_reduce(rounding)
+    return results | {"whether `balance` is computed in 32 bits": bool(rounding > 0)}
 
 
 # The optimizer provides contiguous gradients of at least 32 bits.
@@ -61,7 +65,8 @@ def _finish(answer: Any, inputs: Inputs) -> Results:
 
 @usage(answers.Trainer5D, on_ranks=True, without=[*_ON_THE_WORLD, *_VALUES, "twice"])
 def _trainer(answer: Any, inputs: Inputs) -> Results:
-    model = Transformer(replace(CONFIG, layers=2)).to(inputs.device, inputs.dtype)
+    experts = 2 if inputs.dtype == torch.float64 else 0  # Rounding could change the routing.
+    model = Transformer(replace(CONFIG, layers=2, experts=experts)).to(inputs.device, inputs.dtype)
     layout = Layout(pp=2, tp=2, global_batch=1, seq_len=4)
     trainer = answer(model, layout, Recipe(0.05, algorithm=torch.optim.SGD))
     tokens = inputs.integers("tokens", CONFIG.vocab, 1, 4, shared=True)

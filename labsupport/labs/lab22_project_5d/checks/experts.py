@@ -44,7 +44,7 @@ _GRADIENT = (
 )
 
 
-class _Case(NamedTuple):
+class ExpertLayerCase(NamedTuple):
     layout: Layout
     top_k: int = 2
     twist: str = ""
@@ -80,7 +80,7 @@ class _Case(NamedTuple):
         return ", ".join(filter(None, details))
 
 
-class _Outcome(NamedTuple):
+class ExpertLayerOutcome(NamedTuple):
     y: Tensor
     balance: Tensor
     x_grad: Tensor | None
@@ -90,7 +90,7 @@ class _Outcome(NamedTuple):
     keeps_others: bool
 
 
-def _run(answer: Any, case: _Case, mesh: Any) -> _Outcome:
+def _run(answer: Any, case: ExpertLayerCase, mesh: Any) -> ExpertLayerOutcome:
     rank, moe = dist.get_rank(), case.moe()
     absent = (mesh.place["ep"] + 1) * _EXPERTS // case.layout.ep % _EXPERTS
     other = weakref.ref(moe.get_parameter(f"experts.{absent}.down.weight"))
@@ -112,10 +112,10 @@ def _run(answer: Any, case: _Case, mesh: Any) -> _Outcome:
     early = [name for name, weight in weights.items() if weight.grad is not None]
     weight_pass(postponed)
     gradients = {name: weight.grad for name, weight in weights.items()}
-    return _Outcome(y.detach(), balance.detach(), x.grad, gradients, early, keeps_others)
+    return ExpertLayerOutcome(y.detach(), balance.detach(), x.grad, gradients, early, keeps_others)
 
 
-def _expect_weights(result: Result[_Case]) -> None:
+def _expect_weights(result: Result[ExpertLayerCase]) -> None:
     layout, names = result.case.layout, [name for name, _ in result.case.moe().named_parameters()]
     for rank, (got, place) in enumerate(zip(result.values, places(layout), strict=True)):
         each = _EXPERTS // layout.ep
@@ -132,7 +132,7 @@ def _expect_weights(result: Result[_Case]) -> None:
             raise Wrong(f"the gradient of {got.early[0]} is not postponed", result, _AS_MODULES)
 
 
-def _expect_values(result: Result[_Case]) -> None:
+def _expect_values(result: Result[ExpertLayerCase]) -> None:
     case, got, ranks = result.case, result.values, range(result.ranks)
     moe, x = case.moe(), case.full("x").requires_grad_()
     outputs, losses = [], []
@@ -164,7 +164,7 @@ def _expect_values(result: Result[_Case]) -> None:
         expect_close(f"the summed gradient of {name}", [sum(terms)], weight.grad, result)
 
 
-def _expect_little_communication(result: Result[_Case]) -> None:
+def _expect_little_communication(result: Result[ExpertLayerCase]) -> None:
     logits = _BATCH * _SEQ_LEN * _EXPERTS * 8
     for comm in result.trace.comms(0):
         is_along_ep = list(comm.group) == ranks_along(result.case.layout, 0, "ep")
@@ -177,15 +177,18 @@ def _expect_little_communication(result: Result[_Case]) -> None:
 def _parallel_experts(answer: Any) -> str:
     mesh_of = None
 
-    def trial(case: _Case) -> _Outcome:
+    def trial(case: ExpertLayerCase) -> ExpertLayerOutcome:
         nonlocal mesh_of
         mesh_of = mesh_of or cache(answers.build_mesh)
         return _run(answer, case, mesh_of(case.layout))
 
     with_cp, with_tp = Layout(dp=2, ep=2, cp=2), Layout(dp=2, ep=2, tp=2)
-    cases = [_Case(Layout(dp=4, ep=2)), _Case(with_cp, twist=_SECOND)]
-    cases += [_Case(Layout(cp=2, tp=2, sequence_parallel=True), top_k=3), _Case(with_tp, 1, _SPLIT)]
-    cases += [_Case(with_cp, twist=twist) for twist in (_UNUSED, _ZERO_3)]
+    cases = [ExpertLayerCase(Layout(dp=4, ep=2)), ExpertLayerCase(with_cp, twist=_SECOND)]
+    cases += [
+        ExpertLayerCase(Layout(cp=2, tp=2, sequence_parallel=True), top_k=3),
+        ExpertLayerCase(with_tp, 1, _SPLIT),
+    ]
+    cases += [ExpertLayerCase(with_cp, twist=twist) for twist in (_UNUSED, _ZERO_3)]
     with explaining(_ZERO_3, _AS_MODULES):
         for result in run_cases(trial, cases, [4]):
             _expect_weights(result)

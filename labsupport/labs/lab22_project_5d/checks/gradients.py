@@ -27,7 +27,7 @@ _NORM = (
 )
 
 
-class _Case(NamedTuple):
+class GradientSumsCase(NamedTuple):
     layout: Layout
     tied: bool = False
     max_norm: float = math.inf
@@ -70,7 +70,7 @@ class _Case(NamedTuple):
 def _finish_gradients_5d(answer: Callable[..., Any]) -> str:
     mesh_of = None
 
-    def trial(case: _Case) -> tuple[Any, dict[str, Any]]:
+    def trial(case: GradientSumsCase) -> tuple[Any, dict[str, Any]]:
         nonlocal mesh_of
         mesh_of = mesh_of or cache(answers.build_mesh)
         rank, masters = dist.get_rank(), {}
@@ -83,10 +83,18 @@ def _finish_gradients_5d(answer: Callable[..., Any]) -> str:
         return norm, {name: master.grad for name, master in masters.items()}
 
     with_tp, replicas = Layout(dp=2, ep=2, tp=2), Layout(dp=2, cp=2)
-    cases = [_Case(replicas), _Case(replace(replicas, zero=1), tied=True), _Case(with_tp)]
-    cases += [_Case(replace(with_tp, sequence_parallel=True, zero=3))]
-    cases += [_Case(Layout(pp=4), tied) for tied in (False, True)]
-    cases += [_Case(Layout(dp=2, ep=2, pp=2), True, limit) for limit in (math.inf, 1000, 0.5)]
+    cases = [
+        GradientSumsCase(replicas),
+        GradientSumsCase(replace(replicas, zero=1), tied=True),
+        GradientSumsCase(with_tp),
+    ]
+    cases += [GradientSumsCase(replace(with_tp, sequence_parallel=True, zero=3))]
+    cases += [GradientSumsCase(Layout(cp=2, tp=2, zero=zero)) for zero in (0, 2)]
+    cases += [GradientSumsCase(Layout(dp=4, ep=2, zero=zero)) for zero in (0, 1)]
+    cases += [GradientSumsCase(Layout(pp=4), tied) for tied in (False, True)]
+    cases += [
+        GradientSumsCase(Layout(dp=2, ep=2, pp=2), True, limit) for limit in (math.inf, 1000, 0.5)
+    ]
     for result in run_cases(trial, cases, [4]):
         case, ranks = result.case, range(result.ranks)
         norms, gradients = zip(*result.values, strict=True)
