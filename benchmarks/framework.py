@@ -61,7 +61,7 @@ def lines_of_code(definition: Any) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--row", action="append", choices=ROWS, help="only this; may be repeated")
-    parser.add_argument("--rounds", type=int, default=10, help="timed steps of each side")
+    parser.add_argument("--rounds", type=int, default=8, help="timed steps of each side")
     options = parser.parse_args()
     names = [name for module in read_modules(None, ["Trainer5D"]) for name in module.answers]
     answers = [exercises()[name].reference for name in names]

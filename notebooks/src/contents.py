@@ -50,7 +50,7 @@
 # | [13 Expert parallelism (mixture of experts)](13_expert_parallel.ipynb) | How does each token reach its experts when they are on other ranks? | 06 |
 # | **Combine the techniques** | | |
 # | [14 Combining parallelisms on a device mesh](14_composition.ipynb) | How do several kinds of parallelism share one set of ranks? | 09, 10, 12, 13 |
-# | [22 Project: your 5D training framework](22_project_5d.ipynb) | Can your own code train with all five kinds of parallelism, and how fast can you make it? | 14, 21 |
+# | [22 Project: your 5D-parallel framework](22_project_5d.ipynb) | Can your own code train with all five kinds of parallelism, and how fast can you make it? | 14, 21 |
 # | [15 Choosing a parallelism layout](15_planning.ipynb) | How do you choose a layout before you run anything, and how accurate is the estimate? | 14 |
 # | [16 Case studies of large training runs](16_case_studies.ipynb) | What can you calculate from a training report, and why did its authors choose their layout? | 15 |
 # | **Real clusters** | | |
