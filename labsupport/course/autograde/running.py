@@ -23,12 +23,12 @@ _CHECK_CALL = re.compile(r"(?m)^check\((\w+)(?=[,)])(?!.*against=)")
 _IN_KERNEL = f"__import__('sys').modules[{TAMPER_CHECK!r}]"
 
 
-class _Outcome(NamedTuple):
+class _Marking(NamedTuple):
     passed: bool
     message: str
 
 
-class Verdict(_Outcome):
+class Verdict(_Marking):
     """The result of a check. It unpacks as `passed, message`."""
 
     score: RecordedScore | None = None
