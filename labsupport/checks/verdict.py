@@ -100,6 +100,8 @@ def expect_close(
     value, expected = got[wrong[0]], of(want, wrong[0])
     evidence = _difference(value, expected, tolerance)
     is_alike = isinstance(value, Tensor) and value.shape == expected.shape
+    # Floats in place of integers are another result, and not a conversion of the right one.
+    is_alike = is_alike and (expected.is_floating_point() or not value.is_floating_point())
     if is_alike and value.dtype != expected.dtype and not re.search(r"dtype|float\d", hint):
         hint = DTYPE_HINT
     if len(got) == 1:

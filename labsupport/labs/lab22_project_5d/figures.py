@@ -68,7 +68,7 @@ def block_parts() -> Figure:
                     y = 1.2 * row + 0.4
                     drawing.arrow(axes, (1.3 * index - 0.3, y), (1.3 * index, y), gap=0)
         drawing.hide_axes(axes, xlim=(-0.9, 7.55), ylim=(2.05, -0.05))
-        figure.legend({"as in lab 21, with sequence parallelism": _OLD, "new in this lab": _NEW})
+        figure.legend({"as in project 21, with sequence parallelism": _OLD, "new": _NEW})
     return figure
 
 

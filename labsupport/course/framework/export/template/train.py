@@ -62,9 +62,8 @@ def main() -> None:
         trainer = build_trainer(args, device)
         train(trainer, args, device)
         if args.export or args.sample is not None:
-            model = gather_model(
-                trainer.strategy, args.config, args.layout
-            )  # None except on rank 0
+            # The result is None except on rank 0.
+            model = gather_model(trainer.strategy, args.config, args.layout)
     if model is not None and args.export:
         export(model, args.export, args.pretrained.folder if args.pretrained else None)
         print(f"Exported the model to {args.export}")
