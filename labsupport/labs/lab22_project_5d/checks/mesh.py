@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labsupport.checks import Wrong, explaining, judges, run_cases
+from labsupport.checks import Wrong, judges, run_cases
 from labsupport.checks.composition import TrainerCase
 from labsupport.framework import Mesh
 from labsupport.labs.lab14_composition.checks.groups import (
@@ -30,6 +30,7 @@ _HINTS = {
     ),
 }
 _ALONE = "Along a dimension of size 1, use a group of one rank. None would mean all ranks."
+_ALL_GROUPS = "every rank must create every group, in the same order"
 _BARRIER = "A pipeline's first messages involve only two stages. Call a barrier on `mesh.pp` first."
 
 
@@ -73,7 +74,7 @@ def _build_mesh(answer: Callable[..., Any]) -> str:
             with matching_new_group_calls() if case.layout.pp == 3 else nullcontext():
                 mesh = answer(case.layout)
         except Wrong as wrong:
-            mismatch.append(f"{wrong}: every rank must create every group, in the same order")
+            mismatch.append(f"{wrong}: {_ALL_GROUPS}")
             return mismatch[0]
         if not isinstance(mesh, Mesh):
             return "it does not return a `Mesh`"
@@ -91,8 +92,14 @@ def _build_mesh(answer: Callable[..., Any]) -> str:
     degrees: list[dict[str, Any]] = [{"dp": 2, "ep": 2, "pp": 3}, {"dp": 3, "pp": 2}]
     degrees += [{"dp": 3, "ep": 3, "cp": 2}, {"dp": 3, "cp": 2}, {"cp": 2, "tp": 3}]
     degrees += [{"dp": 6, "ep": 2}]
-    with explaining("barrier", _BARRIER):
+    try:
         results = list(run_cases(trial, [TrainerCase.of(**each) for each in degrees], [6]))
+    except Wrong as wrong:
+        # Ranks that skip a group hang in the answer's barrier, which is not their mistake.
+        hints = {"to call all_gather": f"Remember that {_ALL_GROUPS}."}
+        hints["barrier"] = _BARRIER
+        hint = next((hints[symptom] for symptom in hints if symptom in str(wrong)), "")
+        raise Wrong(str(wrong), "", hint) from None
     for result in results:
         for rank, found in enumerate(result.values):
             if isinstance(found, str):
