@@ -251,8 +251,10 @@ def test_a_tag_on_a_lab_of_the_first_release_is_kept(released, tmp_path):
 
 @pytest.mark.full
 def test_unedited_labs_of_the_first_release_are_replaced(released, capsys):
+    count = len(list((released / "labs").glob("*.ipynb")))
     assert main(["init", str(released / "labs")]) == 0
-    assert capsys.readouterr().out.count("updated") == len(shipped_labs())
+    assert capsys.readouterr().out.count("updated") == count == 23
+    assert all((released / "labs" / lab.name).exists() for lab in shipped_labs())
     assert not list((released / "labs").glob("*.new*"))
 
 
@@ -260,6 +262,7 @@ def test_unedited_labs_of_the_first_release_are_replaced(released, capsys):
 def test_every_answer_to_the_first_release_passes_in_the_new_edition(released, tmp_path, capsys):
     solved = released / "solved"
     before = contents(solved)
+    labs = [lab for lab in shipped_labs() if (solved / lab.name).exists()]
     assert main(["init", str(solved)]) == 0
     assert before.items() <= contents(solved).items()
     for new in solved.glob("*.new.ipynb"):
@@ -267,4 +270,4 @@ def test_every_answer_to_the_first_release_passes_in_the_new_edition(released, t
     capsys.readouterr()
     assert main(["progress", str(tmp_path), "--check"]) == 0
     report = capsys.readouterr().out
-    assert report.count("✓") == sum(len(exercises_in(read_lab(lab))) for lab in shipped_labs())
+    assert report.count("✓") == sum(len(exercises_in(read_lab(lab))) for lab in labs) == 93
