@@ -259,6 +259,7 @@ def test_unedited_labs_of_the_first_release_are_replaced(released, capsys):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)  # It grades twenty labs, beside two other jobs.
 def test_every_answer_to_the_first_release_passes_in_the_new_edition(released, tmp_path, capsys):
     solved = released / "solved"
     before = contents(solved)
