@@ -17,7 +17,7 @@ from labsupport.cli.train import resolve_model
 from labsupport.framework.layouts import SCHEDULE_NAMES, check_layout
 from labsupport.model.export import check_export
 from labsupport.specs import Layout, SpecError
-from labsupport.train.job import check_writable, training_text
+from labsupport.train.job import check_writable, default_lr, training_text
 from labsupport.train.log import check_log
 
 
@@ -80,8 +80,8 @@ def read_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args.config, args.pretrained = model["config"], model.get("pretrained")
     check_layout(args.config, layout)
     args.text = training_text(args.data, args.pretrained, args.config, layout.seq_len)
-    if args.lr is None:  # a larger hidden size needs a lower rate, and fine-tuning lower still
-        args.lr = (0.025 if args.pretrained else 0.25) / args.config.width
+    if args.lr is None:
+        args.lr = default_lr(args.config, args.pretrained)
     if args.export:
         check_writable(args.export)
         check_export(args.config, args.export)

@@ -69,6 +69,11 @@ def training_text(
     return text
 
 
+def default_lr(config: ModelConfig, pretrained: Pretrained | None) -> float:
+    """Return a learning rate that is lower for a larger hidden size, and for fine-tuning."""
+    return (0.025 if pretrained else 0.25) / config.width
+
+
 def check_writable(folder: Path) -> None:
     """Raise `SpecError` unless `folder` is a folder that can be written to, or can be created."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())

@@ -23,6 +23,7 @@ from labsupport.specs import Layout, ModelConfig, SpecError
 from labsupport.trace import has_values
 from labsupport.train import checkpoint
 from labsupport.train.compose import DP_AXES, build_grid, build_optimizer, parallelize, plan_stages
+from labsupport.train.job import default_lr
 from labsupport.train.manifest import checkpoints
 from labsupport.train.objective import Objective
 
@@ -97,8 +98,8 @@ class Trainer:
         else:
             self._fill(lambda at: initial_weight(at.name, at.shape, seed)[at.box.slices])
         self.steps = 0  # includes the steps before a resume
-        if lr is None:  # a larger hidden size needs a lower rate, and fine-tuning lower still
-            lr = (0.025 if pretrained else 0.25) / config.width
+        if lr is None:
+            lr = default_lr(config, pretrained)
         self._optimizer = build_optimizer(self._shards, layout, lr, offload_dir)
         self._loss_scale = LossScale(dtype)
 
