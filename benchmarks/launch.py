@@ -7,21 +7,14 @@ all-reduce on the CPU. Then 500 cells run in one kernel, which must not leak res
 
 import argparse
 import contextlib
-import os
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import psutil
-from jupyter_client.manager import KernelManager
+from _kernel import IMPORTS, WORK, kernel, leaks_nothing
 
-FASTER_THAN_TORCHRUN, FASTER_THAN_ACCELERATE, MAX_GROWTH_MB = 50, 1, 10
-PATIENCE = 60  # seconds for one cell
-IMPORTS = "import torch\nimport torch.distributed as dist\n"
-WORK = "x = torch.ones(1); dist.all_reduce(x); assert x == 4"
+FASTER_THAN_TORCHRUN, FASTER_THAN_ACCELERATE = 75, 1
 OWN_GROUP = f"dist.init_process_group('gloo'); {WORK}; dist.destroy_process_group()"
 OURS = f"%%torchrun -n 4 --device cpu\n{WORK}"
 TORCHRUN = (
@@ -40,32 +33,6 @@ def free_port():
 ACCELERATE = "notebook_launcher(job, num_processes=4, use_port=free_port())"
 
 
-@contextlib.contextmanager
-def kernel(folder: Path) -> Iterator[tuple[Callable[[str], float], psutil.Process]]:
-    """Start a kernel. Yield a function that runs and times a cell, and the kernel's process."""
-    manager = KernelManager()
-    manager.kernel_spec.argv[0] = sys.executable
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environ = {**os.environ, "TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": loopback}
-    manager.start_kernel(cwd=folder, env=environ)
-    client = manager.client()
-    client.start_channels()
-
-    def run(code: str) -> float:
-        start = time.perf_counter()
-        reply = client.execute_interactive(code, timeout=PATIENCE, output_hook=lambda message: None)
-        if reply["content"]["status"] != "ok":
-            raise RuntimeError(f"{code}\n{reply['content']['evalue']}")
-        return time.perf_counter() - start
-
-    try:
-        client.wait_for_ready(120)
-        yield run, psutil.Process(manager.provisioner.pid)
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
 def time_accelerate(folder: Path, cells: int, attempts: int = 3) -> list[float]:
     """Time `notebook_launcher`, retrying after a hang.
 
@@ -80,17 +47,6 @@ def time_accelerate(folder: Path, cells: int, attempts: int = 3) -> list[float]:
                 raise
     print("notebook_launcher hung. Its cells are timed again in a new kernel.")
     return time_accelerate(folder, cells, attempts - 1)
-
-
-def footprint(process: psutil.Process, folder: Path) -> dict[str, float]:
-    family = [process, *process.children(recursive=True)]
-    return {
-        "processes": len(family),
-        "threads": sum(each.num_threads() for each in family),
-        "descriptors": sum(each.num_fds() for each in family),
-        "job folders": len(list(folder.glob("labsupport-*"))),
-        "MB": sum(each.memory_info().rss for each in family) / 1e6,
-    }
 
 
 def main() -> int:
@@ -110,15 +66,11 @@ def main() -> int:
             times["!torchrun"].append(other(TORCHRUN))
             times["%%torchrun"] += [run(OURS) for _ in range(10)]
             times["accelerate"] += time_accelerate(folder, 10)
-        before = footprint(process, folder)
-        for _ in range(arguments.cells):
-            run(OURS)
-        growth = {name: now - before[name] for name, now in footprint(process, folder).items()}
+        met = leaks_nothing(run, OURS, arguments.cells, process, folder)
 
     print(f"%load_ext {loading:.2f} s; importing torch and the first cell {first:.1f} s")
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     print(f"{'%%torchrun':<12}{medians['%%torchrun']:7.3f} s")
-    met = growth["MB"] <= MAX_GROWTH_MB and all(n <= 0 for k, n in growth.items() if k != "MB")
     for name, target in (
         ("!torchrun", FASTER_THAN_TORCHRUN),
         ("accelerate", FASTER_THAN_ACCELERATE),
@@ -126,8 +78,6 @@ def main() -> int:
         ratio = medians[name] / medians["%%torchrun"]
         met &= ratio >= target
         print(f"{name:<12}{medians[name]:7.3f} s  {ratio:5.1f} times as long (target: {target})")
-    changes = ", ".join(f"{round(change, 1):+g} {name}" for name, change in growth.items())
-    print(f"after {arguments.cells} cells: {changes}")
     print("targets met" if met else "TARGET MISSED")
     return 0 if met else 1
 

@@ -211,6 +211,7 @@ NAMES: dict[str, str] = {
     "launch.magic:Notebook": "launch.notebook:NotebookScreen",
     "launch.magic:surroundings": "launch.notebook:caller_context",
     "launch.placement:Placement": "RankPlacement",
+    "launch.run:place": "launch.reservation:place",
     "launch.script:Writer": "ScriptWriter",
     "launch.shipping:Parcel": "SerializedProgram",
     "launch.world:PATIENCE": "TIMEOUT",

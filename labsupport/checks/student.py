@@ -14,6 +14,8 @@ from labsupport.checks.registry import Exercise, describe_error, exercises, loca
 from labsupport.checks.verdict import Wrong
 from labsupport.code_analysis import find_stubs
 from labsupport.launch import LabError, gpus
+from labsupport.launch.debugger import breakpoints, post_mortem
+from labsupport.launch.notebook import caller_context
 
 Answer = TypeVar("Answer")
 
@@ -70,10 +72,15 @@ def check(answer: Any, *, against: str | None = None, device: str = "cpu") -> No
         return
     record_source(answer)
     is_borrowed = uses_reference(answer, reference)
+    origin, screen = caller_context()
     try:
-        verified = examine(answer, found, device)
+        with breakpoints.in_this_process(screen, origin.label):
+            verified = examine(answer, found, device)
     except Wrong as wrong:
-        raise CheckFailed("\n  ".join([f"✗ {name}: {wrong}", *earlier_failures(answer)])) from None
+        failed = CheckFailed("\n  ".join([f"✗ {name}: {wrong}", *earlier_failures(answer)]))
+        if hint := post_mortem.hint_for(wrong):
+            failed.add_note(hint)
+        raise failed from None
     except Exception as error:
         is_local = (against or name) in local_exercises()
         cause = (

@@ -18,7 +18,7 @@ from labsupport.experiments.workload import Workload, workload_for
 from labsupport.launch import LaunchError, RunFailed, current_device, torchrun
 from labsupport.launch.notebook import notebook_defaults
 from labsupport.launch.options import Options
-from labsupport.launch.run import place
+from labsupport.launch.reservation import place
 from labsupport.launch.settings import load_settings
 from labsupport.trace import Trace, recording
 from labsupport.trace.stopwatch import time_it

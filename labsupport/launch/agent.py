@@ -106,6 +106,7 @@ def worker(job: Job) -> None:
         reports = job.reports()
         if "engine.released" in reports or not reports or os.getppid() != torchrun:
             return
+        dumped &= "engine.dump" in reports  # A session's next cell removes the request.
         if not dumped and {"engine.dump", f"{rank}.started"} <= reports:
             child.send_signal(signal.SIGUSR1)
             dumped = True

@@ -24,6 +24,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-n", "--nproc-per-node", "--nproc_per_node", type=int)
         self.add_argument("-o", "--output")
         self.add_argument("--save")
+        self.add_argument("--session")
         self.add_argument("--timeout", type=float)
         self.add_argument("--device", default="auto")
         self.add_argument("--engine", default="auto")

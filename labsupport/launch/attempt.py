@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from labsupport.launch import placement, serialization
+from labsupport.launch.debugger.post_mortem import PostMortem, attach
 from labsupport.launch.engines import Engine
 from labsupport.launch.errors import LaunchError, RunFailed, RunInterrupted
 from labsupport.launch.job import Job, Spec
@@ -15,6 +17,7 @@ from labsupport.launch.options import Limits
 from labsupport.launch.screen import Screen
 
 if TYPE_CHECKING:
+    from labsupport.launch.supervisor import Supervisor
     from labsupport.trace import Trace
 
 
@@ -70,35 +73,69 @@ def attempt(
 
     The job directory is created in `folder`, or by default among the temporary files.
     """
+    job = Job.create(spec, program.data, folder)
+    try:
+        start = partial(engine.start, job)
+        return run_job(job, program, spec, engine, limits, screen, hints, start)
+    finally:
+        job.remove()
+
+
+def run_job(
+    job: Job,
+    program: serialization.SerializedProgram,
+    spec: Spec,
+    engine: Engine,
+    limits: Limits,
+    screen: Screen,
+    hints: Mapping[str, str],
+    start: Callable[[], None],
+    end: Callable[[Supervisor, bool], tuple[bool, str]] = lambda *_: (False, ""),
+) -> Run:
+    """Call `start`, supervise the ranks until the program ends, and collect their results.
+
+    `end` is told whether the program succeeded. It returns whether the ranks stay alive, which is
+    so only in a session, and a line to add to the output.
+    """
     # Imported here because they import NumPy, which would make `%load_ext labsupport` slow.
+    from labsupport.launch.debugger.turns import QuitAtPrompt
     from labsupport.launch.supervisor import Supervisor
     from labsupport.trace import Trace
 
-    job = Job.create(spec, program.data, folder)
+    supervisor = Supervisor(job, spec, engine, screen, {**hints, **program.omitted})
+    failure = interruption = saved = None
+    stay = False
     try:
-        supervisor = Supervisor(job, spec, engine, screen, {**hints, **program.omitted})
         try:
-            engine.start(job)
+            start()
             failure = supervisor.wait(limits)
-        except KeyboardInterrupt:
-            raise RunInterrupted(supervisor.describe_positions("Interrupted.")) from None
-        finally:
-            engine.stop()
-            spec = supervisor.spec
-            output = _by_rank(spec, supervisor.relay.finish())
+        except KeyboardInterrupt as interrupt:
+            typed = isinstance(interrupt, QuitAtPrompt)
+            headline = "Stopped at the debugger's prompt." if typed else "Interrupted."
+            interruption = supervisor.describe_positions(headline)
         if failure and failure.restartable and spec.restart_count < spec.max_restarts:
             raise Restart(failure.message)
-        recorded = spec.record != "off" and any(job.trace.glob("*.jsonl"))
-        # A rank may have failed before it began to record, and that failure is the one to report.
-        trace = Trace.load(job.trace, spec.ranks, strict=False) if recorded else None
-        if failure:
-            raise RunFailed(failure.message, trace, output)
-        if 0 < len(exited := supervisor.ended("exited")) < len(spec.ranks):
-            screen.write([supervisor.describe_exit(exited[0], "; the other ranks finished.")])
-        values = [None if rank in exited else _value(job, rank, program) for rank in spec.ranks]
-        return Run(_by_rank(spec, values), output, spec.device, spec.restart_count, trace)
+        stay, remark = end(supervisor, not (failure or interruption))
+        if (failure or interruption) and spec.saves_frames and engine.alive() and supervisor.ranks:
+            saved = PostMortem.collect(job, supervisor.ranks, supervisor.blamed, program)
     finally:
-        job.remove()
+        if not stay:
+            engine.stop()
+        spec = supervisor.spec
+        output = _by_rank(spec, supervisor.relay.finish())
+    if interruption:
+        raise attach(RunInterrupted(f"{interruption}\n{remark}".rstrip("\n")), saved)
+    recorded = spec.record != "off" and any(job.trace.glob("*.jsonl"))
+    # A rank may have failed before it began to record, and that failure is the one to report.
+    trace = Trace.load(job.trace, spec.ranks, strict=False) if recorded else None
+    if failure:
+        raise attach(RunFailed(f"{failure.message}\n{remark}".rstrip("\n"), trace, output), saved)
+    if 0 < len(exited := supervisor.ended("exited")) < len(spec.ranks):
+        screen.write([supervisor.describe_exit(exited[0], "; the other ranks finished.")])
+    if remark:
+        screen.write([remark])
+    values = [None if rank in exited else _value(job, rank, program) for rank in spec.ranks]
+    return Run(_by_rank(spec, values), output, spec.device, spec.restart_count, trace)
 
 
 def _by_rank(spec: Spec, items: list[Any]) -> Any:

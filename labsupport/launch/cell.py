@@ -6,6 +6,7 @@ import ast
 import importlib
 import sys
 import warnings
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -80,13 +81,17 @@ class TorchrunCell:
     def bound_names(self) -> set[str]:
         return set().union(*map(names_bound, self.statements()))
 
-    def pack(self, origin: serialization.Origin) -> serialization.SerializedProgram:
-        """Serialize the cell with the notebook variables that it uses."""
-        names = sorted(self.free_names() & origin.namespace.keys())
+    def pack(
+        self, origin: serialization.Origin, also: Set[str] = frozenset()
+    ) -> serialization.SerializedProgram:
+        """Serialize the cell with the notebook variables that it uses, and if possible `also`."""
+        free = self.free_names()
+        names = sorted((free | also) & origin.namespace.keys())
         variables = {name: origin.namespace[name] for name in names}
         cell = replace(self, submodules=self.submodules_used(variables))
+        optional = self.bound_names() | (also - free)
         program = serialization.pack(
-            lambda sent: replace(cell, variables=sent), origin, variables, self.bound_names()
+            lambda sent: replace(cell, variables=sent), origin, variables, optional
         )
         program.sources[self.label] = self.source
         program.code += map(compile_statement, self.statements())

@@ -157,6 +157,14 @@ def start_fork_server() -> None:
         _idle.append(_take_fork_server())
 
 
+def close_spare_servers() -> None:
+    """Close every idle fork server but the one that was used last."""
+    with _lock:
+        while len(_idle) > 1:
+            if (server := _idle.pop(0)).owner == os.getpid():
+                server.close()
+
+
 def _take_fork_server() -> Engine:
     """Take an idle fork server or start one, so that runs in different threads never share one."""
     with _lock:

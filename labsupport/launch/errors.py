@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from labsupport.launch.debugger.post_mortem import PostMortem
     from labsupport.trace import Trace
 
 
@@ -20,7 +21,7 @@ class LabError(Exception):
     """
 
     def _render_traceback_(self) -> list[str]:
-        return [str(self)]
+        return [str(self), *getattr(self, "__notes__", [])]
 
 
 class LaunchError(LabError):
@@ -39,6 +40,8 @@ class RunFailed(LabError):
     `trace` and `output` are available as attributes.
     """
 
+    _post_mortem: PostMortem | None = None
+
     def __init__(
         self, message: str, trace: Trace | None = None, output: list[str] | None = None
     ) -> None:
@@ -53,5 +56,7 @@ class RunInterrupted(KeyboardInterrupt):
     It does not derive from `Exception`, so `except Exception` does not catch it.
     """
 
+    _post_mortem: PostMortem | None = None
+
     def _render_traceback_(self) -> list[str]:
-        return [str(self)]
+        return [str(self), *getattr(self, "__notes__", [])]

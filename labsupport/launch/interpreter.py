@@ -67,13 +67,14 @@ def forget_exit_handlers() -> None:
     finalize._registered_with_atexit = False
 
 
-def join_threads() -> None:
+def join_threads(keep_pools: bool = False) -> None:
     """Wait for the program's threads and its thread pools' tasks, as Python does at exit."""
     for thread in threading.enumerate():
         pooled = thread in thread_pools._threads_queues or "Manager" in type(thread).__name__
         if not (thread.daemon or pooled or thread is threading.current_thread()):
             thread.join()
-    thread_pools._python_exit()  # An idle worker finishes only when it is told to.
+    if not keep_pools:
+        thread_pools._python_exit()  # An idle worker finishes only when it is told to.
 
 
 def flush_files() -> None:

@@ -6,15 +6,22 @@ file system.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import select
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass, field
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-VERSION = 3
+VERSION = 4
+# What a session keeps from cell to cell. Ranks hold the first kinds open, so those are emptied.
+EMPTIED = (".output", ".stack")
+KEPT = (".started", ".exit", ".commands", ".log", ".json", ".pickle")
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,12 @@ class Spec:
     sources: dict[str, str]
     srun: list[str] = field(default_factory=list)
     """The srun command that starts the nodes, or an empty list without Slurm."""
+    session: bool = False
+    """Whether the ranks wait for another program after this one."""
+    can_prompt: bool = False
+    """Whether somebody can answer the prompt of a breakpoint."""
+    saves_frames: bool = False
+    """Whether a failure will be followed by a request for the ranks' frames."""
     restart_count: int = 0
     version: int = VERSION
 
@@ -64,6 +77,9 @@ class Job:
     - In a multi-node run, the engine reports `placed` (the parts of the spec that only the nodes
       know). The launcher sends the commands `dump` (write your stack) and `released` (every rank
       has finished).
+    - A rank at a breakpoint reports `prompt`, and the launcher replies with `answer`. After a
+      failure, the launcher sends `inspect`, and each rank writes its `frames` and reports `saved`.
+    - A session's rank reports `paused` while its cell is being stopped, and `idle` afterwards.
     """
 
     def __init__(self, directory: Path | str) -> None:
@@ -73,6 +89,8 @@ class Job:
         self.trace = self.directory / "trace"
         self.lifeline = self.directory / "lifeline"
         self.engine_log = self.directory / "engine.log"
+        self.bell = self.directory / "bell"
+        """A named pipe that wakes the launcher. It exists only in a run on one machine."""
 
     @classmethod
     def create(cls, spec: Spec, program: bytes, folder: Path | None) -> Job:
@@ -80,12 +98,49 @@ class Job:
         job = cls(tempfile.mkdtemp(prefix=prefix, dir=folder))  # Only its owner can read it.
         try:
             job.trace.mkdir()
-            job.program.write_bytes(program)
-            (job.directory / "spec.json").write_text(json.dumps(asdict(spec)))
+            if spec.is_local:
+                os.mkfifo(job.bell)
+            job._write(spec, program)
         except BaseException:
             job.remove()
             raise
         return job
+
+    def reuse(self, spec: Spec, program: bytes) -> None:
+        """Replace the program of a session's previous cell, and all that it left, with the next."""
+        for path in (*self.trace.iterdir(), *self.directory.glob("*.*")):
+            if path.suffix in EMPTIED:
+                os.truncate(path, 0)
+            elif path.suffix not in KEPT:
+                path.unlink()
+        self._write(spec, program)
+
+    def _write(self, spec: Spec, program: bytes) -> None:
+        self.program.write_bytes(program)
+        (self.directory / "spec.json").write_text(json.dumps(vars(spec)))
+
+    def ring(self) -> None:
+        """Wake the launcher, if it is waiting in `listening`."""
+        with contextlib.suppress(OSError):
+            bell = os.open(self.bell, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(bell, b"!")
+            finally:
+                os.close(bell)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[Callable[[float], None]]:
+        """Yield a function like `time.sleep`, which returns early if a rank calls `ring`."""
+        if not self.bell.exists():
+            yield time.sleep
+            return
+        with self.bell.open("r+b", buffering=0) as bell:
+
+            def sleep(seconds: float) -> None:
+                if select.select([bell], [], [], seconds)[0]:
+                    bell.read(4096)
+
+            yield sleep
 
     def spec(self) -> Spec:
         fields = json.loads((self.directory / "spec.json").read_text())

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import argparse
 import inspect
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
-from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from traitlets import Unicode
 
 from labsupport.launch import placement, script
 from labsupport.launch.arguments import Parser, to_options
 from labsupport.launch.cell import RANK_NAMES, TorchrunCell
+from labsupport.launch.debugger.post_mortem import extend_debug_magic
 from labsupport.launch.engines import start_fork_server
+from labsupport.launch.errors import LabError, RunInterrupted
 from labsupport.launch.notebook import caller_context
-from labsupport.launch.run import launch, place
+from labsupport.launch.reservation import place
+from labsupport.launch.run import launch
 from labsupport.launch.serialization import Origin
+from labsupport.launch.sessions import registry
 from labsupport.launch.settings import load_settings
+
+SHARING = (
+    "Define the variable in an ordinary cell, or make it the cell's last expression and keep it "
+    "with -o. To use it on the same ranks later, give both cells the same --session NAME."
+)
 
 
 def running_cell(origin: Origin) -> str:
@@ -61,6 +71,9 @@ class TorchrunMagics(Magics):
         -o, --output NAME
             Keep the run: NAME.values holds each rank's last expression (tensors on the CPU),
             NAME.output what it printed, and NAME.trace what it did.
+        --session NAME
+            Keep the ranks and their variables for the next cell that names this session.
+            `%sessions` lists the open sessions, and `%sessions --close NAME` ends one.
         --device auto|cpu|cuda
             auto uses NCCL if there is one GPU per rank, and otherwise Gloo on the CPU. cuda never
             falls back to the CPU.
@@ -94,31 +107,61 @@ class TorchrunMagics(Magics):
         --share-gpu
             Experimental: let ranks share GPUs when there are too few.
 
+        To debug, put breakpoint() in the cell. After a failure, %debug opens the failed rank's
+        frames, and labsupport.rank_variables(N) returns any rank's variables.
+
         To give every cell some options: %config TorchrunMagics.defaults = "--device cpu"
         """
         assert self.shell is not None
         arguments = Parser().parse(self.defaults, f" {line}")
+        try:
+            self.run_cell(arguments, line, body)
+        except (LabError, RunInterrupted) as error:
+            if arguments.output in self.shell.user_ns:
+                error.add_note(f"`{arguments.output}` was left as it was: it is not from this run.")
+            raise
+
+    def run_cell(self, arguments: argparse.Namespace, line: str, body: str) -> None:
+        assert self.shell is not None
         options = to_options(arguments)
         origin, screen = caller_context()
         source = f"%%torchrun {line}\n" + body.removeprefix("\ufeff").replace("\r\n", "\n")
         cell = TorchrunCell(source, running_cell(origin), keeps_value=arguments.output is not None)
-        program = cell.pack(origin)
-        if arguments.save is not None:
-            where = place(options, load_settings())
-            ranks = where.world_size // where.nodes
-            history = self.shell.user_ns.get("_ih", [])
-            screen.write(script.save(arguments.save, cell, origin, history, ranks, options.device))
-        own = cell.bound_names()
-        run = launch(program, options, screen, self.name_hints)
-        for name in own - set(RANK_NAMES):
-            self.name_hints[name] = (
-                f"`{name}` was set in {cell.label}, a %%torchrun cell. Each such cell starts new "
-                "processes, and their variables are lost when it ends.\n"
-                "Define the variable in an ordinary cell, or make it the cell's last expression "
-                "and keep it with -o."
+        if (session := arguments.session) is not None:
+            # Imported here because it imports torch, which would make `%load_ext` slow.
+            from labsupport.launch.sessions.session import run_cell
+
+            registry.require_usable(session, options, saves=arguments.save is not None)
+            run = run_cell(session, cell, options, origin, screen, self.name_hints)
+            where = f"session {session}. Only that session's ranks have it, until it ends."
+        else:
+            program = cell.pack(origin)
+            if (path := arguments.save) is not None:
+                placed = place(options, load_settings())
+                ranks = placed.world_size // placed.nodes
+                history = self.shell.user_ns.get("_ih", [])
+                screen.write(script.save(path, cell, origin, history, ranks, options.device))
+            run = launch(program, options, screen, self.name_hints)
+            where = (
+                "a %%torchrun cell. Each such cell starts new processes, and their variables are "
+                "lost when it ends."
             )
+        for name in cell.bound_names() - set(RANK_NAMES):
+            self.name_hints[name] = f"`{name}` was set in {cell.label}, {where}\n{SHARING}"
         if arguments.output:
             self.shell.user_ns[arguments.output] = run
+
+    @line_magic
+    def sessions(self, line: str) -> None:
+        """List the sessions that `%%torchrun --session NAME` has started, or close some.
+
+        Usage::
+
+            %sessions                  list them, with their ranks and variables
+            %sessions --close NAME     end this session, and free its memory and GPUs
+            %sessions --close          end all of them
+        """
+        print(*registry.command(line.partition("#")[0].split()), sep="\n")
 
     def explain_name_error(self, result: ExecutionResult) -> None:
         """Print the hint when an ordinary cell uses a name that only a `%%torchrun` cell set."""
@@ -134,3 +177,4 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
     magics = TorchrunMagics(shell)
     shell.register_magics(magics)
     shell.events.register("post_run_cell", magics.explain_name_error)
+    extend_debug_magic(shell)

@@ -11,7 +11,7 @@ from typing import Any
 from labsupport.launch.arguments import Parser, to_options
 from labsupport.launch.cell import RANK_NAMES
 from labsupport.launch.options import Options
-from labsupport.launch.screen import Screen, Terminal
+from labsupport.launch.screen import Screen, Terminal, may_prompt
 from labsupport.launch.serialization import Origin
 
 
@@ -29,6 +29,10 @@ class NotebookScreen(Screen):
         self.display = sys.modules["IPython.display"].display
         self.panel: Any = None
         self.previewed: list[str] = []
+
+    @property
+    def can_ask(self) -> bool:
+        return self.watched and may_prompt()
 
     def write(self, lines: list[str]) -> None:
         sys.stdout.write("\n".join([*lines, ""]))

@@ -53,7 +53,7 @@ class Transcript:
         self.offset = self.displays_offset = self.displays = 0
         self.unfinished = b""
         self.text = io.StringIO()
-        self.count = 0
+        self.count = self.shown_from_tail = 0
         self.queue: list[str | dict[str, Any]] = []
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
         self.cut = False
@@ -117,7 +117,8 @@ class Transcript:
         self.read()
         if line := _visible(self.unfinished.decode(errors="replace")):
             self.add(line)
-        if self.tail and (hidden := self.count - HEAD_LINES - len(self.tail)):
+        shown = len(self.tail) + self.shown_from_tail
+        if shown and (hidden := self.count - HEAD_LINES - shown):
             self.queue.append(
                 self.label(f"… {hidden:,} {'line' if hidden == 1 else 'lines'} omitted …")
             )
@@ -160,6 +161,16 @@ class Relay:
             first.flush()
         self.screen.preview([line for each in self.transcripts for line in each.pending()])
         self.updated = time.monotonic()
+
+    def flush(self) -> None:
+        """Write all that the ranks have printed so far, because a prompt is about to follow it."""
+        self.screen.preview([])
+        for transcript in self.transcripts:
+            transcript.read()
+            transcript.queue += map(transcript.label, transcript.tail)
+            transcript.shown_from_tail += len(transcript.tail)
+            transcript.tail.clear()
+            transcript.flush()
 
     def rank_over_limit(self) -> int | None:
         """A rank that has printed more than `MAX_BYTES`, not counting redraws of a progress bar."""

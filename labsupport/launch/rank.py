@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +23,10 @@ import torch.distributed as dist
 
 from labsupport import trace
 from labsupport.launch import agent, display, interpreter, serialization, tracebacks, world
+from labsupport.launch.debugger import breakpoints
+from labsupport.launch.debugger.saving import FrameSaver
 from labsupport.launch.job import Job, Spec
+from labsupport.launch.sessions.control import RankControl
 from labsupport.trace import fake
 
 SEED = 1000
@@ -42,16 +46,28 @@ def main(job: Job, rank: int, worker: int | None = None) -> NoReturn:
     interpreter.forget_exit_handlers()
     threading.Thread(target=end_with_run, args=(job, spec, worker), daemon=True).start()
     job.report(rank, "started", pid)
-    try:
-        outcome = run(job, spec, rank)
-    except BaseException as error:
-        outcome = describe(error)
-    if os.getpid() != pid:  # The student's code forked, and this is the child.
-        os._exit(0)
-    interpreter.flush_files()
-    if spec.srun:
-        agent.sync_files(job, rank, everything=False)
-    job.report(rank, "outcome", outcome)
+    state = RankState()
+    control = RankControl(job, rank) if spec.session else None
+    frames = FrameSaver(job, rank, len(spec.ranks), state.definitions)
+    if spec.saves_frames:
+        frames.start()
+    while True:
+        try:
+            outcome = run(job, spec, rank, state)
+        except BaseException as error:
+            outcome, frames.error = describe(error), error
+        if os.getpid() != pid:  # The student's code forked, and this is the child.
+            os._exit(0)
+        interpreter.flush_files()
+        if spec.srun:
+            agent.sync_files(job, rank, everything=False)
+        if control:
+            outcome |= {"names": list(state.namespace or ()), "groups": dist.get_pg_count()}
+        job.report(rank, "outcome", outcome)
+        job.ring()
+        if not (control and control.wait_for_cell(state.device, outcome["kind"] == "finished")):
+            break
+        spec, frames.error = job.spec(), None
     if outcome["kind"] == "exited":
         time.sleep(EXIT_GRACE_SECONDS)
         os._exit(0)
@@ -60,38 +76,60 @@ def main(job: Job, rank: int, worker: int | None = None) -> NoReturn:
         time.sleep(3600)
 
 
-def run(job: Job, spec: Spec, rank: int) -> dict[str, Any]:
-    adopt_environment(spec, rank)
-    if spec.device == "cpu":
-        avoid_wakeup_preemption()
-    device = join(job, spec, rank)
-    with fake.without_values() if spec.dry_run else contextlib.nullcontext():
-        return run_program(job, spec, rank, device)
+@dataclass
+class RankState:
+    """What a rank keeps from one program to the next. Only a session has more than one."""
+
+    device: torch.device | None = None
+    namespace: dict[str, Any] | None = None
+    definitions: dict[int, Any] = field(default_factory=dict)
 
 
-def run_program(job: Job, spec: Spec, rank: int, device: torch.device) -> dict[str, Any]:
-    namespace = interpreter.main_module()
+def run(job: Job, spec: Spec, rank: int, state: RankState | None = None) -> dict[str, Any]:
+    state = state or RankState()
+    if state.device is None:
+        adopt_environment(spec, rank)
+        if spec.device == "cpu":
+            avoid_wakeup_preemption()
+        state.device = join(job, spec, rank)
+    tracebacks.register(spec.sources)
+    with (
+        fake.without_values() if spec.dry_run else contextlib.nullcontext(),
+        breakpoints.in_rank(job, rank, spec.can_prompt),
+    ):
+        return run_program(job, spec, rank, state.device, state)
+
+
+def run_program(
+    job: Job, spec: Spec, rank: int, device: torch.device, state: RankState | None = None
+) -> dict[str, Any]:
+    state = state or RankState()
+    is_first = state.namespace is None
+    namespace = state.namespace = state.namespace or interpreter.main_module()
     with job.program.open("rb") as file:
         program, definitions = serialization.unpack(
-            file, namespace=namespace, display=display.display
+            file, namespace=namespace, display=display.display, set_trace=breakpoints.set_trace
         )
+    state.definitions.update(definitions)
     for name, given in {"rank": rank, "world_size": spec.world_size, "device": device}.items():
         namespace.setdefault(name, given)
-    interpreter.seed(SEED + rank, device)
+    if is_first:
+        interpreter.seed(SEED + rank, device)
     with trace.recording(job.trace, rank, spec.record, device):
         job.report(rank, "ready", True)
         value = program()
         if device.type == "cuda":
             # On CUDA, wait() blocks only the stream, so work may still be running.
             torch.cuda.synchronize()
-        interpreter.join_threads()
+        interpreter.join_threads(keep_pools=spec.session)
     display.show_figures()
     try:
         with job.file(rank, "value").open("wb") as file:
-            serialization.dump_value(value, file, definitions)
+            serialization.dump_value(value, file, state.definitions)
     except Exception as error:
         return {"kind": "unreturnable", "type": type(value).__name__, "reason": str(error)}
-    atexit._run_exitfuncs()
+    if not spec.session:
+        atexit._run_exitfuncs()
     return {"kind": "finished"}
 
 
@@ -125,7 +163,7 @@ def capture_output(job: Job, rank: int) -> None:
     display.draw_bars_as_text()
     warnings.formatwarning = format_warning
     # faulthandler does not need the GIL, so it can dump the stack even during a C++ call.
-    stack = os.open(job.file(rank, "stack"), os.O_WRONLY | os.O_CREAT, 0o600)
+    stack = os.open(job.file(rank, "stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
 
@@ -194,7 +232,6 @@ def adopt_environment(spec: Spec, rank: int) -> None:
     sys.argv = ["torchrun"]
     sys.path[:] = spec.path
     interpreter.see_edited_modules()
-    tracebacks.register(spec.sources)
 
 
 def avoid_wakeup_preemption() -> None:

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
+import threading
+from collections import deque
 from typing import Any
+
+LINES_BEFORE_PROMPT = 20
+
+
+def is_grading() -> bool:
+    return bool(os.environ.get("NBGRADER_EXECUTION"))
+
+
+def may_prompt() -> bool:
+    """Only the main thread may wait for input, because only it can be interrupted."""
+    return threading.current_thread() is threading.main_thread() and not is_grading()
 
 
 class Screen:
@@ -12,6 +26,20 @@ class Screen:
 
     truncates_output = False
     keeps_timings = True
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether somebody can answer a prompt."""
+        return False
+
+    def ask(self, lines: list[str], prompt: str) -> str:
+        """Show lines and a debugger's prompt, and return the command that is typed."""
+        if lines:
+            self.write(lines)
+        try:
+            return input(prompt)
+        except EOFError:
+            return "quit"
 
     def write(self, lines: list[str]) -> None:
         """Append lines to the permanent output."""
@@ -28,10 +56,23 @@ class Screen:
 
 
 class Quiet(Screen):
-    """Shows only the status during a wait, which would otherwise look like a hang."""
+    """Shows only what would otherwise look like a hang: the status of a wait, and a prompt."""
 
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
+        self.unseen: deque[str] = deque(maxlen=LINES_BEFORE_PROMPT)
+
+    @property
+    def can_ask(self) -> bool:
+        return self.screen.can_ask
+
+    def write(self, lines: list[str]) -> None:
+        self.unseen += lines
+
+    def ask(self, lines: list[str], prompt: str) -> str:
+        lines = [*self.unseen, *lines]
+        self.unseen.clear()
+        return self.screen.ask(lines, prompt)
 
     def status(self, lines: list[str]) -> None:
         self.screen.status(lines)
@@ -42,6 +83,10 @@ class Terminal(Screen):
 
     def __init__(self) -> None:
         self.previewed = 0
+
+    @property
+    def can_ask(self) -> bool:
+        return may_prompt() and sys.stdin is not None and sys.stdin.isatty()
 
     def write(self, lines: list[str]) -> None:
         self.preview([])

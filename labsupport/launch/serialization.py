@@ -11,6 +11,7 @@ cloudpickle does most of the work. This module adds four things:
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
 import io
 import linecache
@@ -31,6 +32,7 @@ from labsupport.launch.errors import LaunchError
 from labsupport.launch.tracebacks import REGISTERED
 
 MAX_BYTES = 2**31
+MAX_FINGERPRINT_BYTES = 1_000_000
 # Guards cloudpickle's global registry of modules to pickle by value.
 _registry_lock = threading.Lock()
 
@@ -52,8 +54,8 @@ class SerializedProgram:
 
     data: bytes
     sources: dict[str, str]
-    definitions: list[Any]
-    """The classes and functions that were pickled by value. Ranks refer to them by index."""
+    definitions: dict[int, Any]
+    """The classes and functions that were pickled by value, by their id in the launcher."""
     omitted: dict[str, str] = field(default_factory=dict)
     """The optional variables that could not be pickled, each with the reason."""
     code: list[CodeType] = field(default_factory=list)
@@ -105,7 +107,7 @@ class _ProgramPickler(_TensorPickler):
         super().__init__(file)
         self.origin, self.excluded = origin, excluded
         self.sources: dict[str, str] = {}
-        self.definitions: list[Any] = []
+        self.definitions: dict[int, Any] = {}
         self.code: list[CodeType] = []
         self.variables: list[tuple[str, Any]] = []
         # cloudpickle would give the notebook's functions a new globals dictionary. This placeholder
@@ -118,6 +120,8 @@ class _ProgramPickler(_TensorPickler):
             return "namespace"
         if type(obj) is FunctionType and obj.__module__ == "IPython.core.display_functions":
             return "display" if obj.__name__ == "display" else None
+        if type(obj) is FunctionType and obj.__module__ == "IPython.core.debugger":
+            return "set_trace" if obj.__name__ == "set_trace" else None  # a kernel's pdb.set_trace
         return None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -150,7 +154,7 @@ class _ProgramPickler(_TensorPickler):
                 finally:
                     cloudpickle.unregister_pickle_by_value(module)
         if reduced is not NotImplemented and len(reduced) > 2:
-            self.definitions.append(obj)
+            self.definitions[id(obj)] = obj
             if isinstance(obj, FunctionType):
                 used = reduced[2][1]["__globals__"]
                 # cloudpickle misses the globals that the body of a nested class reads.
@@ -227,7 +231,7 @@ def pack(
         pickler = _ProgramPickler(file, origin, excluded)
         try:
             pickler.dump(make_program(sent))
-            pickler.dump(list(pickler.definitions))
+            pickler.dump(dict(pickler.definitions))
         except Exception as error:
             name, reason = _find_unpicklable([*sent.items(), *pickler.variables], origin, error)
             if name not in optional or name in omitted:
@@ -273,29 +277,62 @@ class _Unpickler(pickle.Unpickler):
         return self.known[key]
 
 
-def unpack(file: IO[bytes], **known: Any) -> tuple[Callable[[], Any], list[Any]]:
+def unpack(file: IO[bytes], **known: Any) -> tuple[Callable[[], Any], dict[int, Any]]:
     """In a rank, load the program and this rank's copies of `SerializedProgram.definitions`."""
     unpickler = _Unpickler(file, known)
     return unpickler.load(), unpickler.load()
 
 
-class _ValuePickler(_TensorPickler):
-    """Pickles a rank's return value, and refers to the launcher's own classes by index.
+class ValuePickler(_TensorPickler):
+    """Pickles a rank's return value, and refers to the launcher's own classes by their id.
 
     If a class were sent back by value, cloudpickle would overwrite the methods of the original.
     """
 
-    def __init__(self, file: IO[bytes], definitions: list[Any]) -> None:
+    def __init__(self, file: IO[bytes], definitions: dict[int, Any]) -> None:
         super().__init__(file)
-        self.positions = {id(definition): at for at, definition in enumerate(definitions)}
+        self.keys = {id(definition): key for key, definition in definitions.items()}
 
     def persistent_id(self, obj: Any) -> int | None:
-        return self.positions.get(id(obj))
+        return self.keys.get(id(obj))
 
 
-def dump_value(value: Any, file: IO[bytes], definitions: list[Any]) -> None:
-    _ValuePickler(file, definitions).dump(value)
+def dump_value(value: Any, file: IO[bytes], definitions: dict[int, Any]) -> None:
+    ValuePickler(file, definitions).dump(value)
 
 
 def load_value(file: IO[bytes], program: SerializedProgram) -> Any:
     return _Unpickler(file, program.definitions).load()
+
+
+def load_bytes(data: bytes, known: dict[int, Any]) -> Any:
+    """Load a pickle that refers to the objects in `known` by their keys."""
+    return _Unpickler(io.BytesIO(data), known).load()
+
+
+class _FingerprintPickler(_TensorPickler):
+    """Hashes a value's pickle, in which functions, classes and modules are only named."""
+
+    def __init__(self) -> None:
+        self.hash, self.size = hashlib.sha256(), 0
+        file: Any = self
+        super().__init__(file)
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+        if self.size > MAX_FINGERPRINT_BYTES:
+            raise OverflowError
+        self.hash.update(data)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return id(obj) if isinstance(obj, FunctionType | type | ModuleType) else None
+
+
+def fingerprint(value: Any) -> bytes | None:
+    """A hash that changes when `value` is changed in place, or None if the value is too large."""
+    pickler = _FingerprintPickler()
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    return pickler.hash.digest()

@@ -23,9 +23,9 @@ KEYS = {
         f"{VERSION}, the version that this labsupport reads",
     ),
     "max_gpus": (lambda v: type(v) is int and v >= 0, "a whole number, such as 4"),
-    "max_minutes": (
-        lambda v: type(v) in (int, float) and 0 < v < math.inf,
-        "a number above zero, such as 10",
+    **dict.fromkeys(
+        ("max_minutes", "session_idle_minutes"),
+        (lambda v: type(v) in (int, float) and 0 < v < math.inf, "a number above zero, such as 10"),
     ),
     "cpu_when_busy": (lambda v: type(v) is bool, "true or false, without quotes"),
     "lease_folder": (
@@ -45,6 +45,8 @@ class Settings:
     """The file that the settings were read from, if there is one."""
     cpu_when_busy: bool = False
     """Whether a run that measures nothing uses the CPU instead of waiting for GPUs."""
+    session_idle_minutes: float = 5
+    """How long a session on a shared machine stays open after its latest cell."""
 
     @property
     def shared(self) -> bool:

@@ -6,12 +6,13 @@ import re
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from labsupport import trace
 from labsupport.launch import node_waits, output, tracebacks
+from labsupport.launch.debugger.turns import Turns
 from labsupport.launch.engines import Engine
 from labsupport.launch.errors import report
 from labsupport.launch.job import Job, Spec
@@ -20,7 +21,7 @@ from labsupport.launch.screen import Screen
 from labsupport.trace.reports import name_ranks
 
 STARTUP_SECONDS = 600
-WATCHDOG_SECONDS = 0.25
+POLL_SECONDS, WATCHDOG_SECONDS = 0.04, 0.25
 LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Read error|remote process exit", re.I
 )
@@ -48,6 +49,10 @@ class Supervisor:
         self.outcomes: dict[int, dict[str, Any]] = {}
         self.exits: dict[int, int] = {}
         self.reports: set[str] = set()
+        self.turns = Turns(job, screen)
+        self.deadlocked = False
+        self.blamed: int | None = None
+        """The rank whose error the report shows."""
         self.set_spec(spec)
 
     def set_spec(self, spec: Spec) -> None:
@@ -58,25 +63,26 @@ class Supervisor:
     def wait(self, limits: Limits) -> Failure | None:
         """Return when every rank has finished, or as soon as the run cannot succeed."""
         if self.spec.is_local:
-            return self.watch(limits)
+            with self.job.listening() as sleep:
+                return self.watch(limits, sleep)
         if reason := node_waits.wait_for_nodes(self.job, self.engine, self.screen, limits):
             return Failure(reason)
         self.set_spec(self.job.spec())
         self.screen.write([node_waits.describe_start(self.spec)])
-        if failure := self.watch(limits):
+        if failure := self.watch(limits, time.sleep):
             return replace(failure, message=failure.message + node_waits.slurm_reason(self.job))
         self.relay.update()
         node_waits.release(self.job, self.engine, self.screen, limits)
         return None
 
-    def watch(self, limits: Limits) -> Failure | None:
+    def watch(self, limits: Limits, sleep: Callable[[float], None]) -> Failure | None:
         # A trace on a network file system may be out of date, so it cannot prove a deadlock.
         detects_deadlock = self.can_explain and self.spec.is_local
         watchdog, timeout = (
             trace.Watchdog(self.job.trace) if detects_deadlock else None,
             limits.timeout,
         )
-        started = checked = time.monotonic()
+        started = checked = now = time.monotonic()
         running_since = None
         while True:
             self.collect()
@@ -85,7 +91,11 @@ class Supervisor:
             if len(self.outcomes) == len(self.ranks):
                 return None
             self.relay.update()
-            now = time.monotonic()
+            running = [rank for rank in self.ranks if rank not in self.outcomes]
+            debugging = self.turns.serve(running, self.reports, self.relay, limits.deadline)
+            before, now = now, time.monotonic()
+            if debugging and running_since:  # Time at a breakpoint does not count as running.
+                running_since += now - before
             # The timeout starts with the student's code, so it excludes importing torch.
             if running_since is None and all(map(self.is_ready, self.ranks)):
                 running_since = now
@@ -103,8 +113,9 @@ class Supervisor:
                     return Failure(reason)
                 if watchdog and running_since and (deadlock := watchdog.poll()):
                     self.collect()
+                    self.deadlocked = True
                     return Failure(self.first_cause() or deadlock, restartable=bool(self.exits))
-            time.sleep(min(0.05, 0.002 + (now - started) / 100))
+            sleep(POLL_SECONDS)
 
     def collect(self) -> None:
         """Read the outcomes and exit statuses that have been reported since the last call."""
@@ -172,7 +183,7 @@ class Supervisor:
         return self.describe_error(self.ended("raised"))
 
     def describe_exit(self, rank: int, ending: str) -> str:
-        outcome = self.outcomes[rank]
+        outcome, self.blamed = self.outcomes[rank], rank
         return report(f"Rank {rank} called {outcome['call']}{ending}", *outcome["lines"])
 
     def describe_error(self, raised: list[int]) -> str:
@@ -181,7 +192,7 @@ class Supervisor:
         alike = [
             rank for rank in raised if self.outcomes[rank]["lines"][:-1] == first["lines"][:-1]
         ]
-        lines = self.outcomes[alike[0]]["lines"]
+        lines, self.blamed = self.outcomes[alike[0]]["lines"], alike[0]
         same = [rank for rank in alike if self.outcomes[rank]["lines"] == lines]
         everyone = len(same) == self.spec.world_size > 1
         who = "every rank" if everyone else name_ranks(same)

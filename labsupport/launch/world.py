@@ -112,6 +112,8 @@ def patch_group_setup() -> None:
         if group not in (None, dist.group.WORLD):
             destroy(group)
 
+    # New groups must not time out either, for example while a rank is at a breakpoint.
+    vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
     for module in (dist, dist.distributed_c10d):
         vars(module).update(
             init_process_group=init_process_group, destroy_process_group=destroy_process_group

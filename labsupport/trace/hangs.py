@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from labsupport.trace import log, reports
-from labsupport.trace.events import NEW_GROUP, Comm, History, HistoryStep
+from labsupport.trace.events import NEW_GROUP, POINT_TO_POINT, Comm, History, HistoryStep
 from labsupport.trace.matching import MatchedCalls, match
 from labsupport.trace.replay import Blocked, Mode, Replay
 
@@ -38,7 +38,7 @@ class Watchdog:
 
         Call this repeatedly while the run is live.
         """
-        now, states = time.monotonic(), self._states()
+        now, states = time.monotonic(), log_states(self._directory)
         for rank, state in states.items():
             if rank not in self._seen or self._seen[rank][0] != state:
                 self._seen[rank] = (state, now)
@@ -51,13 +51,19 @@ class Watchdog:
             self._not_before = now + min(20 * (time.monotonic() - now), 2.0)
         return self._verdict
 
-    def _states(self) -> dict[int, tuple[int, int]]:
-        """Return the number and size of each rank's last log segment."""
-        try:
-            last = {r: max(files.items()) for r, files in log.segments(self._directory).items()}
-            return {rank: (number, path.stat().st_size) for rank, (number, path) in last.items()}
-        except FileNotFoundError:
-            return {}
+
+def log_states(directory: Path) -> dict[int, tuple[int, int]]:
+    """Return the number and size of each rank's last log segment, which grow as it records."""
+    try:
+        last = {rank: max(files.items()) for rank, files in log.segments(directory).items()}
+        return {rank: (number, path.stat().st_size) for rank, (number, path) in last.items()}
+    except FileNotFoundError:
+        return {}
+
+
+def ranks_behind(directory: Path) -> set[int]:
+    """Return the ranks that must go on before every recorded call can complete."""
+    return _RunSnapshot(directory).ranks_behind()
 
 
 def explain_stop(directory: str | os.PathLike[str]) -> str | None:
@@ -107,6 +113,18 @@ class _RunSnapshot:
             hang = self._hang_on_gloo([c for c in waits if c]) or self._mismatch(unfinished)
         blocking = [comm for comm in waits if comm]
         return hang + self._busy_threads(blocking) if hang else self._still_waiting(blocking)
+
+    def ranks_behind(self) -> set[int]:
+        behind: set[int] = set()
+        for comm, matched in self._matches.items():
+            behind.update(matched.missing)
+            history = self._histories[comm.rank]
+            if history.state == "finished" or comm.done is not None:
+                continue
+            # An exception would drop the handle of a send or a receive, and Gloo then cancels it.
+            if comm.op in POINT_TO_POINT or (comm.waited is not None and history.state == "failed"):
+                behind.add(comm.rank)
+        return behind
 
     def _busy_threads(self, waits: list[Comm], only_finished: bool = False) -> str:
         """Return lines that name the threads that have, or might make, the calls `waits` need."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from labsupport.trace import hooks
 from labsupport.trace.log import Writer
@@ -19,6 +19,8 @@ from labsupport.trace.source import Owner, callers, owner_of
 
 POLL_SECONDS = 0.2
 OWN_PREFIX = "labsupport-"  # of the names of the recorder's own threads
+# Threads that outlived a recording. In a session's next cell, they still belong to the program.
+_left_running: WeakSet[threading.Thread] = WeakSet()
 
 
 class CallingThread(NamedTuple):
@@ -39,7 +41,7 @@ class ThreadWatch:
         """Call this on the main thread. `writing` locks the rank's log."""
         self._writing = writing
         self._main = CallingThread("", threading.get_ident(), is_main=True)
-        self._before = set(threading.enumerate())
+        self._before = set(threading.enumerate()).difference(_left_running)
         self._names: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()
         self._native_callers: set[int] = set()
         self._waits = 0
@@ -100,6 +102,7 @@ class ThreadWatch:
         )
 
     def stop(self) -> None:
+        _left_running.update(self._others())
         self._stopped.set()
         if self._watcher.is_alive():
             self._watcher.join()

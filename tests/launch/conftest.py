@@ -22,6 +22,7 @@ class Result:
     error: str | None = None
     error_name: str | None = None
     label: str = ""
+    prompts: list = field(default_factory=list)
 
     def of_type(self, *types):
         return [m["content"] for m in self.messages if m["msg_type"] in types]
@@ -89,6 +90,24 @@ class Kernel:
         result = self.receive(self.send(code, watched))
         assert result.error is None, result.error
         return result
+
+    def prompt(self):
+        """Wait until the running cell asks for input, and return its prompt."""
+        return self.client.get_stdin_msg(timeout=PATIENCE)["content"]["prompt"]
+
+    def debug(self, code, *commands):
+        """Run a cell, and type each command at a prompt. The prompts are in `result.prompts`."""
+        request, result = self.send(code, watched=True), Result()
+        for command in commands:
+            while not self.client.stdin_channel.msg_ready():
+                self.receive(request, lambda _: not self.client.iopub_channel.msg_ready(), result)
+                time.sleep(0.01)
+            result.prompts.append(self.prompt())
+            if callable(command):
+                command = command()
+            if command is not None:
+                self.client.input(command)
+        return self.receive(request, result=result)
 
     def fail(self, code):
         return self.failed(self.receive(self.send(code)))
