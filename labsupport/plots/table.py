@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from labsupport import table_layout
 from labsupport.plots import style
 from labsupport.plots.wording import counted
 
@@ -28,32 +28,10 @@ class Table:
         display(self)
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.columns, *self.rows, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(width) if right else cell.ljust(width)
-                for cell, width, right in zip(row, widths, self.numeric, strict=True)
-            ).rstrip()
-            for row in (self.columns, ["-" * width for width in widths], *self.rows)
-        ]
-        return "\n".join([self.title, *lines] if self.title else lines)
+        return table_layout.as_text(self.columns, self.rows, self.numeric, self.title)
 
     def _repr_html_(self) -> str:
-        def line(tag: str, row: tuple[str, ...]) -> str:
-            cells = (
-                f'<{tag} style="text-align:{"right" if right else "left"}">{html.escape(c)}</{tag}>'
-                for c, right in zip(row, self.numeric, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
-
-        # The table sets no colours, so it follows the theme. The classes stop MathJax from
-        # interpreting dollar signs.
-        caption = f'<caption style="caption-side:top"><b>{html.escape(self.title)}</b></caption>'
-        return (
-            f'<table class="tex2jax_ignore mathjax_ignore">{caption if self.title else ""}'
-            f"<thead>{line('th', self.columns)}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in self.rows)}</tbody></table>"
-        )
+        return table_layout.as_html(self.columns, self.rows, self.numeric, self.title)
 
 
 def table(

@@ -12,6 +12,7 @@ from labsupport.trace.memory import Memory
 from labsupport.trace.perfetto import export_perfetto
 from labsupport.trace.rules import Violation
 from labsupport.trace.stragglers import find_straggler
+from labsupport.trace.summary import Summary, SummaryRow
 from labsupport.trace.timeline import Bar, Message, Timeline
 from labsupport.trace.trace import Trace
 
@@ -28,6 +29,8 @@ __all__ = [
     "Meter",
     "Source",
     "Span",
+    "Summary",
+    "SummaryRow",
     "Timeline",
     "Trace",
     "Violation",

@@ -10,7 +10,7 @@ ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 class Source(NamedTuple):
-    """The line of code that made a call."""
+    """The line of code that made a call or entered a span."""
 
     file: str
     """A notebook cell's name or a short path. It is never an absolute path."""
@@ -167,6 +167,8 @@ class Span:
     """Whether PyTorch's own code opened it, as it does "Optimizer.step#AdamW.step"."""
     on_host: tuple[float, float | None] = (0.0, None)
     """The start and end on the host's clock. They differ from `start` and `end` only on CUDA."""
+    source: Source | None = None
+    """The line of code that entered the block, or None if it is unknown."""
 
     @property
     def depth(self) -> int:

@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from labsupport.specs.cluster import Cluster
 from labsupport.trace import reports
-from labsupport.trace.events import NEW_GROUP, Comm, History, HistoryStep, Span
+from labsupport.trace.events import NEW_GROUP, Comm, History, HistoryStep, Source, Span
 from labsupport.trace.matching import MatchedCalls, Matches
 from labsupport.trace.network import ClusterCosts
 from labsupport.trace.replay import Mode, Replay
@@ -106,18 +107,18 @@ def _bars(
     for step, (reached, left) in zip(history.steps, times, strict=True):
         subject = step.subject
         if reached > time and not step.after_gap:
-            name = next((s.name for s in reversed(entered) if not s.library), "compute")
-            if busy and (busy[-1].kind, busy[-1].name, busy[-1].end) == ("compute", name, time):
+            span = next((s for s in reversed(entered) if not s.library), None)
+            name, source = (span.name, span.source) if span else ("compute", None)
+            if busy and _continues(busy[-1], name, source, time):
                 time = busy.pop().start
-            busy.append(Bar(rank, COMPUTE_STREAM, "compute", name, time, reached))
+            busy.append(Bar(rank, COMPUTE_STREAM, "compute", name, time, reached, source=source))
         if left > reached:
-            comm = subject if isinstance(subject, Comm) else None
-            name = comm.op if comm else "unfinished calls"
-            busy.append(Bar(rank, COMPUTE_STREAM, "wait", name, reached, left, comm=comm))
+            if isinstance(subject, Comm):
+                busy.append(_call_bar(subject, COMPUTE_STREAM, "wait", reached, left))
+            else:
+                busy.append(Bar(rank, COMPUTE_STREAM, "wait", "unfinished calls", reached, left))
         if isinstance(subject, Span) and step.action == "enter":
-            entered[subject] = Bar(
-                rank, SPAN_STREAM, "span", subject.name, left, left, len(entered), subject.library
-            )
+            entered[subject] = _span_bar(subject, left, len(entered))
         elif isinstance(subject, Span) and subject in entered:
             spans.append(replace(entered.pop(subject), end=left))
         time = left
@@ -128,5 +129,31 @@ def _bars(
         if comm in intervals and comm.op != NEW_GROUP:
             name = f"comm {len(streams) + 1}" if streams else "comm"
             stream = streams.setdefault((comm.group_name, comm.group), name)
-            busy.append(Bar(rank, stream, "comm", comm.op, *intervals[comm], comm=comm))
+            busy.append(_call_bar(comm, stream, "comm", *intervals[comm]))
     return busy + sorted(spans, key=lambda bar: (bar.start, bar.depth))
+
+
+def _continues(bar: Bar, name: str, source: Source | None, time: float) -> bool:
+    """Whether computation in the span `name` that starts at `time` extends `bar`."""
+    return (bar.kind, bar.name, bar.source, bar.end) == ("compute", name, source, time)
+
+
+def _span_bar(span: Span, start: float, depth: int) -> Bar:
+    return Bar(
+        span.rank,
+        SPAN_STREAM,
+        "span",
+        span.name,
+        start,
+        start,
+        depth,
+        span.library,
+        source=span.source,
+    )
+
+
+def _call_bar(
+    comm: Comm, stream: str, kind: Literal["comm", "wait"], start: float, end: float
+) -> Bar:
+    source = comm.source if comm.source.line else None
+    return Bar(comm.rank, stream, kind, comm.op, start, end, comm=comm, source=source)

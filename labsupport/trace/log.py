@@ -316,9 +316,10 @@ class _Reader:
             subject = item if on_main_thread or thread else None
             history.steps.append(HistoryStep("wait", subject, work, thread=thread))
         elif kind == "enter":
-            name, library = rest
+            name, library, *located = rest  # format 1 has no source
             item = self._items[key] = Span(history.rank, name, time, None, self._spans, library)
             item.on_host = (time, None)
+            item.source = Source(*located[0]) if located and located[0] else None
             self._spans += (name,)
             history.spans.append(item)
             history.steps.append(HistoryStep("enter", item, work))

@@ -118,13 +118,14 @@ def _free_lane(ends: list[int], start: int, end: int) -> int:
 
 
 def _details(bar: Bar) -> dict[str, Any]:
+    source = {"source": f"{bar.source}: {bar.source.text}"} if bar.source else {}
     if (comm := bar.comm) is None:
-        return {}
+        return source
     group = comm.group
     listed = str(list(group)) if len(group) <= 64 else f"{len(group):,} ranks from {group[0]}"
     details = {"bytes": comm.bytes, "dtype": comm.dtype, "group": listed}
     peer = {} if comm.peer is None else {"peer": comm.peer}
-    return details | peer | {"source": f"{comm.source}: {comm.source.text}"}
+    return details | peer | source
 
 
 def _metadata(what: str, rank: int, track: int, **args: Any) -> Event:

@@ -286,12 +286,16 @@ class Recorder:
         return self.waiting(self._futures.get(future, []))
 
     def enter_span(self, block: int, name: str) -> None:
-        library, stamp = is_library_call(sys._getframe()), self.now()
+        library = is_library_call(sys._getframe())
+        # Only a backward pass can run on one thread on behalf of another.
+        thread = self._threads.current().ident if hooks.in_backward() else threading.get_ident()
+        source, stamp = locate(sys._getframe(), thread), self.now()
         with self._writing() as writer:
             if writer:
                 key = next(self._keys)
                 at = self._clock.track_stamp(key, "start", stamp)
-                writer.step("enter", key, at, self._work(), name, library)
+                details = (name, library, source if source.line else None)
+                writer.step("enter", key, at, self._work(), *details)
                 self._spans[block] = (key, name)
                 self._span_names += (name,)
                 writer.set_spans(self._span_names)

@@ -33,6 +33,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(map(str, others))} and {last}"
 
 
+def shorten(code: str) -> str:
+    """Cut a line of code to the length that a report shows."""
+    return code if len(code) <= MAX_CODE else code[: MAX_CODE - 1] + "…"
+
+
 def report(headline: str, evidence: Iterable[tuple[Comm, str]], *advice: str) -> str:
     """Format a headline, a row for each call and remark in `evidence`, and the advice.
 
@@ -45,8 +50,7 @@ def report(headline: str, evidence: Iterable[tuple[Comm, str]], *advice: str) ->
             place += f", in {_name_thread(comm)}"
         if comm.in_backward:
             place += ", in backward"
-        code = comm.source.text or comm.op
-        code = code if len(code) <= MAX_CODE else code[: MAX_CODE - 1] + "…"
+        code = shorten(comm.source.text or comm.op)
         rows.setdefault((place, code, remark), []).append(comm.rank)
     lines = [
         f"{name_ranks(ranks)}{place}:  {code}   {_pluralize(remark, ranks)}".rstrip()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
-from labsupport.trace.events import Comm
+from labsupport.trace.events import Comm, Source
 from labsupport.trace.reports import name_ranks
 
 COMPUTE_STREAM = "compute"
@@ -48,7 +48,13 @@ class Bar:
     library: bool = False
     """For a span, whether PyTorch's own code opened it."""
     comm: Comm | None = None
-    """For a "comm" or "wait" bar, the call."""
+    """For a "comm" or "wait" bar, the call, which has the `bytes`, `group` and `peer`."""
+    source: Source | None = None
+    """The line that made the call or entered the span, or None if there is none.
+
+    A "compute" bar has the line of the span that it is named after, and a "wait" bar has the line
+    that made the call.
+    """
 
     @property
     def seconds(self) -> float:

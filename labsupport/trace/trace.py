@@ -18,6 +18,7 @@ from labsupport.trace.events import NEW_GROUP, Comm, History, HistoryStep, Span
 from labsupport.trace.matching import MatchedCalls, match
 from labsupport.trace.memory import Memory
 from labsupport.trace.rules import Violation
+from labsupport.trace.summary import Summary, summarise
 from labsupport.trace.timeline import Timeline, require_rank
 
 
@@ -120,6 +121,24 @@ class Trace:
         self._require_all_ranks("Counting the bytes received")
         return sum(count for (_, receiver), count in self._traffic.items() if receiver == rank)
 
+    def summary(self, cluster: Cluster | str | None = None, *, times: bool = True) -> Summary:
+        """Return a table of the communication by operation, group and line, largest volume first.
+
+        Args:
+
+        - `cluster`: A `Cluster` or a preset's name. If given, the waits are projected on it, which
+          needs `--record full`. By default they are measured, and a dry run has none.
+        - `times`: If false, the waits are left out, so the table is the same on every run.
+        """
+        if cluster is not None and not times:
+            raise ValueError("A cluster affects only the times. Drop the cluster or times=False.")
+        timeline = None
+        if cluster is not None:
+            timeline = self.project(cluster)
+        elif times and not self.dry_run:
+            timeline = self.timeline()
+        return summarise(self._histories, self.world_size, self.level, self._scope, timeline)
+
     def flops(self, rank: int) -> int:
         """Return the FLOPs of `rank`'s matmuls and attention. This needs `--record full`."""
         self._require_full("Counting FLOPs")
@@ -203,16 +222,21 @@ class Trace:
         return self._with_world_size(timeline)
 
     def __repr__(self) -> str:
-        part = f" within {self._outer[1]!r}" if self._outer else ""
         calls = "1 call" if (number := len(self.comms())) == 1 else f"{number:,} calls"
         if self.truncated:
             calls = f"its first {calls}"
         sent = sum(self._traffic.values())
+        return f"<Trace of {self._scope}: {calls}, {sent:,} bytes sent>"
+
+    @property
+    def _scope(self) -> str:
+        """What the trace covers, as in "a dry run of 2 of 64 ranks within 'step'"."""
+        part = f" within {self._outer[1]!r}" if self._outer else ""
         prefix = "a dry run of " if self.dry_run else ""
         if self._is_partial:
             prefix += f"{len(self.ranks)} of "
         ranks = "1 rank" if self.world_size == 1 else f"{self.world_size:,} ranks"
-        return f"<Trace of {prefix}{ranks}{part}: {calls}, {sent:,} bytes sent>"
+        return f"{prefix}{ranks}{part}"
 
     @property
     def _is_partial(self) -> bool:

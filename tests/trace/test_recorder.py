@@ -1,9 +1,11 @@
 import gc
+import linecache
 import os
 import signal
 import threading
 import time
 import weakref
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -106,6 +108,28 @@ def test_a_call_has_global_ranks_its_line_and_its_spans(trace):
     assert send.posted <= send.waited <= send.done
     (message,) = trace.within("pair").timeline().messages
     assert (message.src, message.dst, message.bytes) == (0, 2, 40)
+
+
+def test_a_span_has_the_line_that_entered_it(trace):
+    (span,) = trace.within("thread").spans(0)
+    assert (span.source.file, span.source.text) == (
+        "test_recorder.py",
+        'with record_function("thread"):',
+    )
+    assert linecache.getline(__file__, span.source.line).strip() == span.source.text
+
+
+@pytest.mark.parametrize("cluster", [None, "teaching"])
+def test_bars_have_the_line_of_their_span_or_call(trace, cluster):
+    timeline = trace.project(cluster) if cluster else trace.timeline()
+    lines = defaultdict(set)
+    for bar in timeline.bars:
+        lines[bar.kind, bar.name].add(bar.source and bar.source.text)
+    matmul = {'with record_function("matmul"):'}
+    assert lines["span", "matmul"] == lines["compute", "matmul"] == matmul
+    assert lines["compute", "compute"] == {None}
+    assert lines["comm", "recv"] == lines["wait", "recv"]
+    assert lines["comm", "recv"] == {"dist.recv(floats(5).double(), 0, pair)"}
 
 
 def test_another_threads_calls_are_seen(trace):
