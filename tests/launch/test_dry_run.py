@@ -208,6 +208,16 @@ def test_a_rank_of_a_large_world_follows_the_formulas(large):
     assert line.exposed(5000) == pytest.approx(sent / 450e9 + layers * 4 * 14 * 2e-6)
 
 
+def test_the_summary_counts_only_the_recorded_ranks(large):
+    summary, projected = large.trace.summary(), large.trace.summary("h100")
+    assert str(summary).startswith("Communication of a dry run of 2 of 16,384 ranks")
+    assert "bytes sent by recorded ranks" in str(summary)
+    assert "waited" not in str(summary)
+    assert sum(row.bytes_sent[5000] for row in summary.rows) == large.trace.bytes_sent(5000)
+    waited = sum(row.waited[5000] for row in projected.rows)
+    assert waited == pytest.approx(large.trace.project("h100").exposed(5000))
+
+
 def test_the_pictures_say_that_it_is_a_dry_run(large):
     assert "2 of 16,384 ranks" in plots.timeline(large.trace, "h100").alt
     assert "5000 to 5001" in plots.traffic(large.trace, "h100").alt

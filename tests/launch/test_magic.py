@@ -35,6 +35,10 @@ def test_a_cell_keeps_its_values_and_trace(kernel):
     )
     assert result.text == "3 ranks on the CPU with Gloo (as asked)\n"
     kernel.run("assert run.values == [(3, 3)] * 3 and run.trace.bytes_sent(0) == 1600")
+    (shown,) = kernel.run("run.trace.summary()").of_type("execute_result")
+    for text in (shown["data"]["text/plain"], shown["data"]["text/html"]):
+        assert "1,600" in text
+        assert f"{result.label}, line 3:  dist.all_reduce(x)" in text
 
 
 def test_both_engines_give_the_same_result(kernel):

@@ -234,21 +234,24 @@ def test_a_native_thread_in_backward_belongs_to_the_thread_that_called_backward(
     assert [(owner.name, owner.is_main) for owner in owners] == [("", True), ("trainer", False)]
 
 
-def test_a_trace_of_format_1_has_no_threads_and_keeps_its_report(tmp_path):
+def test_a_trace_of_format_1_has_no_threads_or_span_lines_and_keeps_its_report(tmp_path):
     for rank in range(2):
         header = {"format": 1, "rank": rank, "world_size": 2, "level": "comm", "device": "cpu"}
         header |= {"start": 0.0, "work": [0, 0, 0], "spans": [], "counts": [], "open": []}
         site = {"group": [0, 1], "group_name": "0", "peer": 1 - rank, "bytes": 4, "dtype": "int32"}
         site |= {"is_async": True, "in_backward": False, "library": False, "tag": 0, "spans": []}
         site |= {"reduction": None, "send_splits": [], "recv_splits": [], "faults": []}
-        lines = [header]
+        lines = [header, ["enter", 2, 0.0, [0, 0, 0], "step", False]]
         for key, op in enumerate(("send", "recv")):
             lines.append(["site", site | {"op": op, "source": ["", key + 1, f"i{op}(x)"]}])
             lines.append(["post", key, 0.0, [0, 0, 0], key, 0, None])
             lines.append(["wait", key, 0.0, [0, 0, 0], False, True])
         lines.append(["end", -1, 0.0, [0, 0, 0], "finished"])
         (tmp_path / f"rank{rank}.0.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
-    assert list(map(str, Trace.load(tmp_path).violations())) == [
+    trace = Trace.load(tmp_path)
+    assert [(span.name, span.source) for span in trace.spans()] == [("step", None)] * 2
+    assert [row.bytes_sent for row in trace.summary().rows] == [{0: 4, 1: 4}, {0: 0, 1: 0}]
+    assert list(map(str, trace.violations())) == [
         "Deadlock on NCCL: ranks 0 and 1 wait for each other.\n"
         "  rank 0, line 1:  isend(x)   waits for rank 1 to receive, and blocks the recv of line 2\n"
         "  rank 1, line 1:  isend(x)   waits for rank 0 to receive, and blocks the recv of line 2\n"
