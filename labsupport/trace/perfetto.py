@@ -56,13 +56,13 @@ def _events(timeline: Timeline, origin: str) -> Iterator[Event]:
         yield _metadata("process_name", rank, 0, name=f"rank {rank} ({origin})")
         yield _metadata("process_sort_index", rank, 0, sort_index=rank)
     tracks: dict[tuple[int, str, int], int] = {}
-    ends: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+    ends: defaultdict[tuple[int, str], list[list[int]]] = defaultdict(list)
     sides: dict[tuple[int, str, int | None], list[tuple[Bar, int]]] = {}
     for bar in sorted(timeline.bars, key=lambda bar: (bar.start, bar.depth)):
         start, end = _nanoseconds(bar.start), _nanoseconds(bar.end)
-        # Slices on one track may nest but not overlap. The calls of a batch overlap, so they get
-        # separate tracks.
-        lane = 0 if bar.kind == "span" else _free_lane(ends[bar.rank, bar.stream], start, end)
+        # Slices on one track may nest but not overlap. The calls of a batch overlap, and so can the
+        # spans of two threads, so they get separate tracks.
+        lane = _free_lane(ends[bar.rank, bar.stream], start, end, nests=bar.kind == "span")
         if (key := (bar.rank, bar.stream, lane)) not in tracks:
             tracks[key] = len(tracks) + timeline.world_size  # no thread may have a process's id
             name = f"{bar.stream} ({lane + 1})" if lane else bar.stream
@@ -107,14 +107,19 @@ def _match(bar: Bar) -> object:
     return bar.comm and (bar.comm.channel, bar.comm.sequence)
 
 
-def _free_lane(ends: list[int], start: int, end: int) -> int:
-    """Reserve and return the first lane that is free at `start`. `ends` has each lane's end."""
-    for lane, busy_until in enumerate(ends):
-        if busy_until <= start:
-            ends[lane] = end
+def _free_lane(lanes: list[list[int]], start: int, end: int, nests: bool) -> int:
+    """Reserve and return the first lane that is free or, if `nests`, that encloses the slice.
+
+    Each lane is a stack with the ends of its open slices.
+    """
+    for lane, ends in enumerate(lanes):
+        while ends and ends[-1] <= start:
+            ends.pop()
+        if not ends or (nests and end <= ends[-1]):
+            ends.append(end)
             return lane
-    ends.append(end)
-    return len(ends) - 1
+    lanes.append([end])
+    return len(lanes) - 1
 
 
 def _details(bar: Bar) -> dict[str, Any]:
