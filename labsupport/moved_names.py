@@ -254,7 +254,7 @@ NAMES: dict[str, str] = {
     "trace.events:Step": "HistoryStep",
     "trace.events:Work": "ComputeWork",
     "trace.matching:Meeting": "MatchedCalls",
-    "trace.replay:Agenda": "EventQueue",
+    "trace.replay:Agenda": "trace.replay_costs:EventQueue",
     "trace.replay:Costs": "ReplayCosts",
     "train.faults:corrupt_replicas": "labs.lab18_failures.answers:corrupt_replicas",
     "train.job:Job": "TrainingJob",

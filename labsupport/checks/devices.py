@@ -14,7 +14,8 @@ from labsupport.checks.verdict import NOT_ON_GPUS, Wrong
 from labsupport.code_analysis import code_objects
 from labsupport.launch.notebook import caller_context
 from labsupport.launch.tracebacks import short_name
-from labsupport.trace.host_tensors import DeviceMistake, Fault, HostTensorMode, WatchedLine
+from labsupport.trace.host_tensor_mode import HostTensorMode
+from labsupport.trace.host_tensors import DeviceMistake, Fault, WatchedLine
 
 _CHECK_MODULE = re.compile(r"labsupport\.(checks|labs\.\w+\.(checks|usage))\b")
 _PROBLEMS = {

@@ -8,7 +8,7 @@ from functools import cache, partial
 from labsupport.specs.cluster import Cluster
 from labsupport.trace.events import ROOTED, Comm, ComputeWork
 from labsupport.trace.matching import MatchedCalls
-from labsupport.trace.replay import ReplayCosts
+from labsupport.trace.replay_costs import ReplayCosts
 
 # A port is (rank, "fast" or "slow", "in" or "out"). Each GPU has a fast port for its own node and a
 # slow one for the network, and each works in both directions independently.

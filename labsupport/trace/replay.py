@@ -12,72 +12,15 @@ stream to share.
 With a cost model (`ReplayCosts`), the same simulation gives the projected times.
 """
 
-import heapq
-import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from labsupport.trace.events import POINT_TO_POINT, ROOTED, Comm, ComputeWork, History, HistoryStep
+from labsupport.trace.events import POINT_TO_POINT, ROOTED, Comm, History, HistoryStep
 from labsupport.trace.matching import MatchedCalls, Matches
-
-
-class Mode(Enum):
-    """Which of a rank's calls share a stream, and so run one after another."""
-
-    EAGER = auto()  # NCCL with `device_id=`: one stream per group
-    LAZY = auto()  # NCCL without it: also one stream per pair, for unbatched sends and receives
-    ORDERED = auto()  # one stream for all collectives, since a GPU may not run two at once
-    GLOO = auto()  # no calls share a stream
-
-    def stream(self, comm: Comm) -> Hashable:
-        """Return a key that identifies the stream that `comm` runs on."""
-        point_to_point = comm.op in POINT_TO_POINT
-        if self is Mode.GLOO or comm.gloo or (self is Mode.ORDERED and point_to_point):
-            return comm
-        if self is Mode.ORDERED:
-            return None
-        if self is Mode.LAZY and point_to_point and comm.batch is None:
-            return (comm.group_name, tuple(sorted(comm.parties)), "pair")
-        return (comm.group_name, comm.group, "group")
-
-
-class EventQueue:
-    """Runs actions in order of simulated time, with ties in order of insertion."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._heap: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-
-    def after(self, seconds: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._heap, (self.now + seconds, next(self._order), action))
-
-    def run(self) -> None:
-        while self._heap:
-            self.now, _, action = heapq.heappop(self._heap)
-            action()
-
-
-class ReplayCosts:
-    """The cost model of a replay. In this base class nothing takes time.
-
-    That is enough to find deadlocks. `ClusterCosts` gives realistic times.
-    """
-
-    def __init__(self) -> None:
-        self.events = EventQueue()
-
-    def compute(self, rank: int, work: ComputeWork) -> float:
-        """Return the seconds that `work` takes on `rank`."""
-        return 0.0
-
-    def transfer(self, matched: MatchedCalls, finish: Callable[[], None]) -> None:
-        """Start moving the data of `matched`, and schedule `finish` for when it has arrived."""
-        self.events.after(0.0, finish)
+from labsupport.trace.replay_costs import ReplayCosts
+from labsupport.trace.replay_state import CommKernel, Mode, ReplayRank, ReplayThread
 
 
 class Blocked(NamedTuple):
@@ -87,43 +30,6 @@ class Blocked(NamedTuple):
     ranks: tuple[int, ...]
     queued: Comm | None = None  # the next call on the stream that `comm` occupies
     connecting: bool = False  # `comm` is a first call, and waits for a communicator to be made
-
-
-@dataclass(slots=True, eq=False)
-class _CommKernel:
-    """One call, or one batch of calls, queued on a stream."""
-
-    stream: deque["_CommKernel"]
-    calls: list[Comm] = field(default_factory=list)
-    unfinished: int = 0
-    posted: bool = False
-    previous: "_CommKernel | None" = None  # on its stream. It is set only if the rank has threads.
-
-
-@dataclass(slots=True, eq=False)
-class _ReplayThread:
-    """The state of one of a rank's other threads during a replay."""
-
-    steps: list[HistoryStep] = field(default_factory=list)
-    position: int = 0
-    released: int = 0  # how many of its steps it may take so far
-    waits_for: object = None
-
-
-@dataclass(slots=True, eq=False)
-class _ReplayRank:
-    """The state of one rank during a replay."""
-
-    history: History
-    position: int = 0
-    reached: float | None = None  # when it finished the computation before the current step
-    waits_for: object = None
-    streams: dict[Hashable, deque[_CommKernel]] = field(default_factory=dict)
-    threads: dict[str, _ReplayThread] = field(default_factory=dict)
-    sleepers: dict[object, list[_ReplayThread]] = field(default_factory=dict)  # by `waits_for`
-
-    def running_kernel(self) -> _CommKernel | None:
-        return next((stream[0] for stream in self.streams.values() if stream), None)
 
 
 class Replay:
@@ -151,8 +57,8 @@ class Replay:
         self.times: dict[int, list[tuple[float, float]]] = {h.rank: [] for h in histories}
         self._matches, self._mode, self._costs = matches, mode, costs or ReplayCosts()
         self._events = self._costs.events
-        self._ranks = {history.rank: _ReplayRank(history) for history in histories}
-        self._kernels: dict[Comm, _CommKernel] = {}
+        self._ranks = {history.rank: ReplayRank(history) for history in histories}
+        self._kernels: dict[Comm, CommKernel] = {}
         self._absent: dict[MatchedCalls, int] = {}  # calls not yet started, and ranks still missing
         self._missed_by: defaultdict[int, list[MatchedCalls]] = defaultdict(list)
         self._abandoned: set[MatchedCalls] = set()
@@ -185,13 +91,13 @@ class Replay:
             self._abandoned.add(matched)
             self._finish(matched)
 
-    def _plan(self, rank: _ReplayRank) -> None:
+    def _plan(self, rank: ReplayRank) -> None:
         """Group a rank's calls into kernels, and count the calls that each transfer waits for."""
         for step in rank.history.steps:
             if step.thread:
-                rank.threads.setdefault(step.thread, _ReplayThread()).steps.append(step)
-        batches: dict[int | None, _CommKernel] = {}
-        last: dict[Hashable, _CommKernel] = {}
+                rank.threads.setdefault(step.thread, ReplayThread()).steps.append(step)
+        batches: dict[int | None, CommKernel] = {}
+        last: dict[Hashable, CommKernel] = {}
         for comm in rank.history.comms:
             matched = self._matches.get(comm)
             if matched is None or self._is_dropped(comm):
@@ -199,7 +105,7 @@ class Replay:
             kernel = batches.get(comm.batch)
             if kernel is None:
                 stream = self._mode.stream(comm)
-                kernel = _CommKernel(rank.streams.setdefault(stream, deque()))
+                kernel = CommKernel(rank.streams.setdefault(stream, deque()))
                 if rank.threads:
                     kernel.previous, last[stream] = last.get(stream), kernel
                 if comm.batch is not None and self._mode is not Mode.GLOO and not comm.gloo:
@@ -231,7 +137,7 @@ class Replay:
         on_gloo = self._mode is Mode.GLOO or first.gloo
         return 1 if any_source or (on_gloo and first.op in ROOTED) else 2**31
 
-    def _advance(self, rank: _ReplayRank) -> None:
+    def _advance(self, rank: ReplayRank) -> None:
         """Run a rank's steps until it has to compute, is blocked, or reaches the end."""
         history = rank.history
         while rank.position < len(history.steps):
@@ -258,11 +164,11 @@ class Replay:
             if self._mode is not Mode.GLOO:  # its streams can be blocked even if its host is not
                 rank.waits_for = rank.running_kernel()
 
-    def _release(self, rank: _ReplayRank, thread: _ReplayThread, steps: int) -> None:
+    def _release(self, rank: ReplayRank, thread: ReplayThread, steps: int) -> None:
         thread.released = min(steps, len(thread.steps))
         self._advance_thread(rank, thread)
 
-    def _advance_thread(self, rank: _ReplayRank, thread: _ReplayThread) -> None:
+    def _advance_thread(self, rank: ReplayRank, thread: ReplayThread) -> None:
         while thread.waits_for is None and thread.position < thread.released:
             thread.waits_for = self._take(rank, thread.steps[thread.position])
             if thread.waits_for is None:
@@ -270,14 +176,14 @@ class Replay:
             else:
                 rank.sleepers.setdefault(thread.waits_for, []).append(thread)
 
-    def _take(self, rank: _ReplayRank, step: HistoryStep) -> object:
+    def _take(self, rank: ReplayRank, step: HistoryStep) -> object:
         """Post or wait as `step` says. Return what blocks the step, or None if it is complete."""
         kernel = self._kernels.get(step.subject) if isinstance(step.subject, Comm) else None
         if kernel and step.action == "post" and step.subject is kernel.calls[-1]:
             return self._post(rank, kernel)
         return kernel if kernel and step.action == "wait" and kernel.unfinished else None
 
-    def _post(self, rank: _ReplayRank, kernel: _CommKernel) -> object:
+    def _post(self, rank: ReplayRank, kernel: CommKernel) -> object:
         comm = kernel.calls[0]
         if kernel.previous and not kernel.previous.posted:
             return kernel.previous.calls[0]
@@ -304,7 +210,7 @@ class Replay:
                 for rank in self._ranks.values():
                     self._wake(rank, communicator)
 
-    def _start(self, kernel: _CommKernel) -> None:
+    def _start(self, kernel: CommKernel) -> None:
         for comm in kernel.calls:
             self.started[comm] = self._events.now
             self._arrive(self._matches[comm])
@@ -329,7 +235,7 @@ class Replay:
                     if kernel.stream:
                         self._start(kernel.stream[0])
 
-    def _wake(self, rank: _ReplayRank, reason: object) -> None:
+    def _wake(self, rank: ReplayRank, reason: object) -> None:
         if rank.waits_for == reason:
             rank.waits_for = None
             self._events.after(0.0, partial(self._advance, rank))
@@ -345,7 +251,7 @@ class Replay:
         for communicator in self._not_joined:
             self._join(communicator, rank)
 
-    def _blocked(self, rank: _ReplayRank) -> Blocked | None:
+    def _blocked(self, rank: ReplayRank) -> Blocked | None:
         """Return what blocks the main thread, or else the earliest call that blocks another."""
         if main := self._blocker(rank.waits_for, rank.history.steps, rank.position):
             return main
@@ -354,7 +260,7 @@ class Replay:
 
     def _blocker(self, reason: object, steps: list[HistoryStep], position: int) -> Blocked | None:
         """Explain a thread's wait, unless it only waits for another thread to post a call."""
-        if isinstance(reason, _CommKernel):
+        if isinstance(reason, CommKernel):
             return self._explain(reason.stream) if reason.posted else None
         if reason not in self._not_joined:
             return None
@@ -363,7 +269,7 @@ class Replay:
         ranks = tuple(sorted(self._not_joined[reason]))
         return Blocked(self._kernels[subject].calls[0], ranks, connecting=True)
 
-    def _explain(self, stream: deque[_CommKernel]) -> Blocked:
+    def _explain(self, stream: deque[CommKernel]) -> Blocked:
         comm = next(call for call in stream[0].calls if call not in self.finished)
         matched = self._matches[comm]
         late = {c.rank for c in matched.calls if c in self._kernels and c not in self.started}

@@ -11,7 +11,8 @@ from fake_accelerator import run_on_fake_accelerator
 from torch import nn
 
 from labsupport.code_analysis import code_objects
-from labsupport.trace.host_tensors import Fault, HostTensorMode, on_host
+from labsupport.trace.host_tensor_mode import HostTensorMode
+from labsupport.trace.host_tensors import Fault, on_host
 
 # PyTorch's fake tensors apply the same rules, so these two tables are also run on them.
 FAIL = [
