@@ -30,6 +30,8 @@ _RELAYS = {
     "_dynamo/eval_frame.py",
     "overrides.py",
     "utils/_device.py",
+    "_subclasses/fake_tensor.py",  # This and the next one are on the stack in a dry run.
+    "utils/_stats.py",
 }
 _KERNEL_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<.*>$")
 

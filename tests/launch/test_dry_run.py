@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 import torch
@@ -175,8 +176,9 @@ def test_a_dry_run_sends_and_holds_what_a_real_run_does(name):
     real = torchrun(PROGRAMS[name], 4, device="cpu", record="full").trace
     dry = torchrun(PROGRAMS[name], 4, dry_run=True, ranks=[0, 3]).trace
     assert dry.ranks == (0, 3)
+    described = attrgetter("op", "group", "peer", "bytes", "library", "is_async", "batch")
     for rank in dry.ranks:
-        calls = [[(c.op, c.group, c.peer, c.bytes) for c in t.comms(rank)] for t in (dry, real)]
+        calls = [list(map(described, trace.comms(rank))) for trace in (dry, real)]
         assert calls[0] == calls[1]
         assert dry.bytes_sent(rank) == real.traffic()[rank].sum()
         assert dry.flops(rank) == real.flops(rank)
@@ -213,6 +215,7 @@ def test_the_summary_counts_only_the_recorded_ranks(large):
     assert str(summary).startswith("Communication of a dry run of 2 of 16,384 ranks")
     assert "bytes sent by recorded ranks" in str(summary)
     assert "waited" not in str(summary)
+    assert not any(row.library for row in summary.rows)
     assert sum(row.bytes_sent[5000] for row in summary.rows) == large.trace.bytes_sent(5000)
     waited = sum(row.waited[5000] for row in projected.rows)
     assert waited == pytest.approx(large.trace.project("h100").exposed(5000))
