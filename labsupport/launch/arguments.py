@@ -1,11 +1,11 @@
-"""Parsing the options on the first line of a `%%torchrun` cell."""
+"""Parsing the options of `%%torchrun` and `labsupport run`."""
 
 import argparse
 import difflib
 import keyword
 import re
 import shlex
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from labsupport.launch.errors import LaunchError
 from labsupport.launch.nodes import RENDEZVOUS, Nodes
@@ -16,52 +16,91 @@ from labsupport.launch.options import Options
 COMMENT = re.compile(r"""('[^']*'|"[^"]*")|\s#.*""")
 
 
-class Parser(argparse.ArgumentParser):
-    """The options of `%%torchrun`. A mistake raises `LaunchError` instead of exiting."""
+class OptionParser(argparse.ArgumentParser):
+    """The options that the magic and the command share. The magic's docstring describes them."""
+
+    argv_hint: str
+    """Where the arguments for the user's own code go. It is shown after an unknown option."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+        def add(*flags: str, **details: Any) -> None:
+            self.add_argument(*flags, help=argparse.SUPPRESS, **details)
+
+        add("-n", "--nproc-per-node", "--nproc_per_node", type=int)
+        add("--timeout", type=float)
+        add("--device", default="auto")
+        add("--engine", default="auto")
+        add("--record", default="comm")
+        add("--max-restarts", "--max_restarts", type=int, default=0)
+        add("--share-gpu", action="store_true")
+        add("--wait-for-gpus", action="store_true")
+        add("--dry-run", action="store_true")
+        add("--ranks")
+        # Accepted as in torchrun. It is always the default here.
+        add("--standalone", action="store_true")
+        add("--nnodes", type=int, default=1)
+        add("--slurm", action="store_true")
+        add("--srun", default="")
+        add("--job-dir")
+        for name in RENDEZVOUS:
+            kind = int if name in ("node_rank", "master_port") else str
+            add(f"--{name.replace('_', '-')}", f"--{name}", type=kind)
+
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        """Every spelling of every option."""
+        return self._option_string_actions
+
+    def parse_options(self, words: list[str]) -> argparse.Namespace:
+        """Parse words that must all be options or their values."""
+        words = list(words)
+        # Join `--srun` to its value, which argparse would mistake for another option.
+        while "--srun" in words[:-1]:
+            at = words.index("--srun")
+            words[at : at + 2] = [f"--srun={words[at + 1]}"]
+        arguments, unknown = super().parse_known_args(words)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            near = difflib.get_close_matches(flag, self.flags, 1)
+            guess = f" (did you mean {near[0]}?)" if near else ""
+            self.error(f"unknown option {flag}{guess}.\n  {self.argv_hint}")
+        return arguments
+
+
+class Parser(OptionParser):
+    """The first line of a `%%torchrun` cell. A mistake raises `LaunchError` instead of exiting."""
+
+    argv_hint = "Arguments for the cell's own code go after --, as in %%torchrun -n 2 -- --lr 0.1"
 
     def __init__(self) -> None:
-        super().__init__(prog="%%torchrun", add_help=False, allow_abbrev=False)
-        self.add_argument("-n", "--nproc-per-node", "--nproc_per_node", type=int)
+        super().__init__(prog="%%torchrun", add_help=False)
         self.add_argument("-o", "--output")
         self.add_argument("--save")
         self.add_argument("--session")
-        self.add_argument("--timeout", type=float)
-        self.add_argument("--device", default="auto")
-        self.add_argument("--engine", default="auto")
-        self.add_argument("--record", default="comm")
-        self.add_argument("--max-restarts", "--max_restarts", type=int, default=0)
-        self.add_argument("--share-gpu", action="store_true")
-        self.add_argument("--wait-for-gpus", action="store_true")
-        self.add_argument("--dry-run", action="store_true")
-        self.add_argument("--ranks")
-        # Accepted as in torchrun. It is always the default here.
-        self.add_argument("--standalone", action="store_true")
-        self.add_argument("--nnodes", type=int, default=1)
-        self.add_argument("--slurm", action="store_true")
-        self.add_argument("--srun", default="")
-        self.add_argument("--job-dir")
-        for name in RENDEZVOUS:
-            kind = int if name in ("node_rank", "master_port") else str
-            self.add_argument(f"--{name.replace('_', '-')}", f"--{name}", type=kind)
 
     def error(self, message: str) -> NoReturn:
         raise LaunchError(f"%%torchrun: {message}.\n  `%%torchrun?` lists the options.")
 
     def parse(self, *lines: str) -> argparse.Namespace:
-        """Parse lines of options. A later line overrides an earlier one."""
-        try:
-            words = [word for line in lines for word in shlex.split(COMMENT.sub(r"\1", line))]
-        except ValueError as error:
-            self.error(str(error).lower())
-        # Join `--srun` to its value, which argparse would mistake for another option.
-        while "--srun" in words[:-1]:
-            at = words.index("--srun")
-            words[at : at + 2] = [f"--srun={words[at + 1]}"]
-        arguments, unknown = self.parse_known_args(words)
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            near = difflib.get_close_matches(flag, self._option_string_actions, 1)
-            self.error(f"unknown option {flag}" + (f" (did you mean {near[0]}?)" if near else ""))
+        """Parse lines of options. A later line overrides an earlier one.
+
+        The result's `argv` holds the words after `--`, from the last line that has a `--`.
+        """
+        options: list[str] = []
+        argv: list[str] = []
+        for line in lines:
+            try:
+                words = shlex.split(COMMENT.sub(r"\1", line))
+            except ValueError as error:
+                self.error(str(error).lower())
+            if "--" in words:
+                at = words.index("--")
+                words, argv = words[:at], words[at + 1 :]
+            options += words
+        arguments = self.parse_options(options)
+        arguments.argv = argv
         name = arguments.output
         if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
             self.error(f"-o needs a variable's name, not {name!r}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,10 @@ from labsupport.launch import display, serialization
 from labsupport.launch.errors import LaunchError
 
 RANK_NAMES = ("rank", "world_size", "device")
+REJECTED = (
+    "argparse rejected the cell's arguments, for the reason that it printed above.\n"
+    "Pass arguments after -- on the first line, as in %%torchrun -n 2 -- --lr 0.1"
+)
 # Statements that bind their names unconditionally, unlike `if` or `for`.
 ALWAYS_BIND = (
     ast.Assign,
@@ -42,6 +47,8 @@ class TorchrunCell:
     """Whether the value of the last expression is returned to the notebook instead of displayed."""
     variables: dict[str, Any] = field(default_factory=dict)
     submodules: tuple[str, ...] = ()
+    argv: tuple[str, ...] = ()
+    """The arguments that follow `--` on the magic's line."""
 
     @property
     def body(self) -> str:
@@ -110,6 +117,16 @@ class TorchrunCell:
         return tuple(found[roots:])
 
     def __call__(self) -> Any:
+        sys.argv = ["torchrun", *self.argv]
+        try:
+            return self.run()
+        except SystemExit as stop:
+            *_, (innermost, _) = traceback.walk_tb(stop.__traceback__)
+            if not stop.code or innermost.f_globals.get("__name__") != "argparse":
+                raise
+            raise ValueError(REJECTED).with_traceback(stop.__traceback__) from None
+
+    def run(self) -> Any:
         namespace = vars(sys.modules["__main__"])
         namespace.update(self.variables)
         for name in self.submodules:

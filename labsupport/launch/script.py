@@ -234,7 +234,9 @@ def render(cell: TorchrunCell, writer: ScriptWriter, command: str, device: str) 
     # Build the notebook's objects before seeding by rank, so that they are equal on all ranks.
     same_seed = ["torch.manual_seed(0)"] if writer.rebuilt else []
     parts = [imports, *same_seed, *writer.ordered(), setup, body, *ending]
-    return f"# Run with: {command}\n\n" + "\n\n\n".join(parts) + "\n"
+    # Python would read an argument such as --encoding=utf-16 on line 2 as the file's encoding.
+    comment = "\n# ".join(["", *command.splitlines()]) if cell.argv else f" {command}"
+    return f"# Run with:{comment}\n\n" + "\n\n\n".join(parts) + "\n"
 
 
 def _stands_alone(expression: str) -> bool:
@@ -262,7 +264,9 @@ def save(
     if not name.isprintable():
         raise LaunchError(f"--save needs a file name without control characters, not {name!r}.")
     path = Path(name).expanduser()
-    command = f"torchrun --standalone --nproc-per-node {ranks} {shlex.quote(name)}"
+    # Without "--", torchrun takes an argument such as --log for a short form of its own options.
+    program = ["--", name, *cell.argv] if cell.argv else [name]
+    command = f"torchrun --standalone --nproc-per-node {ranks} {shlex.join(program)}"
     writer = ScriptWriter(origin, history)
     writer.seen.update(RANK_NAMES)
     text = render(cell, writer, command, device)
