@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from labsupport.launch import missing_gpu
 from labsupport.specs import SpecError
 
 PACKAGE = Path(__file__).parents[1]
@@ -98,7 +99,8 @@ def describe_error(error: BaseException, depth: int = 3) -> list[str]:
         message = scrub(str(error))
     if len(message) > MAX_MESSAGE:
         message = message[:MAX_MESSAGE] + " …"
-    lines += f"{type(error).__name__}: {message}".removesuffix(": ").splitlines()
+    summary = f"{type(error).__name__}: {message}".removesuffix(": ").splitlines()
+    lines += missing_gpu.explain(error, lines[-1] if lines else "", summary)
     lines += getattr(error, "__notes__", [])
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause and depth and any(is_shown(frame[0]) for frame in frames_of(cause)):

@@ -34,6 +34,11 @@ def current_device() -> torch.device:
     return _device
 
 
+def is_dry_run() -> bool:
+    """Whether this rank's default process group only pretends to communicate."""
+    return dist.is_initialized() and dist.get_backend() == "fake"
+
+
 def init_world(device_type: str, index: int, **options: Any) -> torch.device:
     """Set this rank's device, and initialize the default process group with a suitable backend."""
     global _device
