@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from labsupport.cli import course, planning, train
+from labsupport.cli import course, planning, run, train
 from labsupport.cli.closed_pipe import quiet_on_closed_pipe
 from labsupport.launch import LabError
 from labsupport.specs import SpecError
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with quiet_on_closed_pipe():
         args = _parser().parse_args(argv)
     # A long run stops when its reader has gone. Any other command finishes its work.
-    is_long = args.command_name in ("train", "selftest") or getattr(args, "check", False)
+    is_long = args.command_name in ("run", "train", "selftest") or getattr(args, "check", False)
     with quiet_on_closed_pipe(stop=is_long):
         return _run(args)
 
@@ -35,6 +35,6 @@ def _parser() -> argparse.ArgumentParser:
         prog="labsupport", description="Labs on distributed LLM training."
     )
     commands = parser.add_subparsers(dest="command_name", required=True, metavar="COMMAND")
-    for module in (course, train, planning):
+    for module in (course, run, train, planning):
         module.add_commands(commands)
     return parser

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,7 @@ class Trace:
     _histories: Sequence[History]
     _memories: dict[int, Memory] = field(default_factory=dict)
     _outer: tuple[Trace, str] | None = None  # the trace and the name that `within` was given
+    _files: dict[str, bytes] = field(default_factory=dict)  # what `save` writes
 
     @classmethod
     def load(
@@ -72,9 +74,23 @@ class Trace:
         paths = {rank: log.memory_path(directory, rank) for rank in files}
         memories = {rank: Memory.load(path) for rank, path in paths.items() if path.exists()}
         trace = cls(header["level"], header["device"], size, dry_run, histories, memories)
+        for rank in files.keys() & set(ranks):
+            for path in (*files[rank].values(), paths[rank]):
+                with suppress(FileNotFoundError):  # A live rank deletes its later segments.
+                    trace._files[path.name] = path.read_bytes()
         if strict and not alone:
             integrity.check_calls(directory, histories, on_gpu=trace.device == "cuda")
         return trace
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Write the record of the entire run into `directory`, from which `load` can read it.
+
+        No file is overwritten: it raises `FileExistsError` if the directory has these ranks' files.
+        """
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        for name, content in sorted(self._files.items()):
+            with Path(directory, name).open("xb") as file:
+                file.write(content)
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
