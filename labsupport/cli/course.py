@@ -133,6 +133,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _init(args: argparse.Namespace) -> int:
+    from labsupport.course.contents import CONTENTS, refresh_contents
     from labsupport.course.labs import MANUAL, copy_labs, find_labs, shipped_labs
     from labsupport.course.upgrade import offer_new_edition
 
@@ -145,7 +146,8 @@ def _init(args: argparse.Namespace) -> int:
     folder, available = args.folder.expanduser(), shipped_labs()
     labs = find_labs(args.labs, available)
     shipped = {lab.name: lab for lab in labs if lab in available}
-    for name, outcome in copy_labs(folder, labs).items():
+    outcomes = copy_labs(folder, labs)
+    for name, outcome in outcomes.items():
         # The manual has many pages, so list only those that the student has edited.
         if "/." not in name and (outcome == "kept" or not name.startswith(f"{MANUAL}/")):
             print(f"{name:36} {meanings[outcome]}")
@@ -153,6 +155,8 @@ def _init(args: argparse.Namespace) -> int:
             for other, result in offer_new_edition(folder, shipped[name]).items():
                 meaning = "the new edition, with a copy of any answers that you wrote"
                 print(f"{other:36} {meanings[result] if result == 'kept' else meaning}")
+    if outcomes.get(CONTENTS, "kept") != "kept":
+        refresh_contents(folder)
     return 0
 
 

@@ -13,7 +13,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from labsupport.course.editions import read_source, solved_edition
+from labsupport.course.editions import PROGRESS, has_tag, read_source, solved_edition
 from labsupport.course.labs import shipped_labs
 from labsupport.plots.still import keep_only_stills
 
@@ -33,6 +33,8 @@ def build(source: Path) -> Path:
     notebook.metadata = metadata
     for cell in notebook.cells:
         keep_only_stills(cell.get("outputs", []))  # a widget needs a kernel
+        if has_tag(cell, PROGRESS):
+            cell.outputs = []  # It would show the author's own progress.
     target = source.parents[1] / f"{source.stem}.ipynb"
     nbformat.write(notebook, target)
     return target

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from labsupport.course.editions import PROGRESS
 from labsupport.specs import SpecError
 
 Outcome = Literal["new", "updated", "current", "kept"]
@@ -157,12 +158,22 @@ def _editable_part(content: bytes) -> bytes:
     """A notebook's cells and outputs, in a form that does not depend on what saved it."""
     try:
         cells = [
-            [cell["cell_type"], "".join(cell["source"]), cell.get("execution_count"), _shown(cell)]
+            [cell["cell_type"], "".join(cell["source"]), *_result(cell)]
             for cell in json.loads(content)["cells"]
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
         return content
     return json.dumps(cells).encode()
+
+
+def shows_progress(cell: dict[str, Any]) -> bool:
+    """Whether this cell of a notebook's JSON is the one that shows the student's progress."""
+    return PROGRESS in (cell.get("metadata") or {}).get("tags", ())
+
+
+def _result(cell: dict[str, Any]) -> list[Any]:
+    """What running a cell has left in it, unless that is only the table of progress."""
+    return [] if shows_progress(cell) else [cell.get("execution_count"), _shown(cell)]
 
 
 def _shown(cell: dict[str, Any]) -> str:

@@ -26,6 +26,8 @@ DIAGRAM = "diagram"
 """The tag of a cell that only draws. Students get its picture in place of the code."""
 CI_ONLY = "ci-only"
 """The tag of a cell that tests the lab itself. Students do not get it."""
+PROGRESS = "progress"
+"""The tag of the cell that shows a student's progress. Running it does not count as an edit."""
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},

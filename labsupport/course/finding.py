@@ -70,6 +70,28 @@ def copies_of(lab: Path, folder: Path) -> list[LabCopy]:
     return sorted(copies, key=priority, reverse=True)
 
 
+def renamed_copies(labs: Iterable[Path], paths: Iterable[Path]) -> dict[Path, Path]:
+    """For each of `paths` that is a copy of one of `labs`, whatever its name, that lab.
+
+    A damaged file counts if its name contains the lab's.
+    """
+    if not (paths := list(paths)):
+        return {}
+    names, found = {}, {}
+    for lab in labs:
+        with suppress(Unreadable, ValueError, SyntaxError):  # An instructor may be editing it.
+            names[lab] = [exercise.name for exercise in exercises_in(read_notebook(lab))]
+    for path in paths:
+        try:
+            work = read_notebook(path)
+            matches = [lab for lab in names if _has_exercises(work, names[lab])]
+        except Unreadable:
+            matches = [lab for lab in names if names[lab] and lab.stem in path.name]
+        if matches:
+            found[path] = matches[0]
+    return found
+
+
 def shown(path: Path, folder: Path) -> str:
     """The path of a notebook as the student would write it from `folder`."""
     with suppress(ValueError):

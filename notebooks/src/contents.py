@@ -19,6 +19,18 @@
 #   PyTorch, Megatron-LM and DeepSpeed use for what you build.
 # - The [formula sheet](sheet.ipynb) compares all the techniques on one page.
 
+# %% [markdown] tags=["remove-cell"]
+# ## Your progress
+#
+# Run the cell below, with Shift+Enter, to see your progress now and what to do next. It reads the
+# results of the checks in your notebooks, so **save them first**. The first four counts are of core
+# exercises.
+
+# %% tags=["progress", "remove-cell", "nbval-ignore-output"]
+from labsupport import show_progress
+
+show_progress()
+
 # %% [markdown]
 # ## The labs
 #
@@ -125,7 +137,7 @@
 # | You want to start a lab again | Rename the notebook, and run `labsupport init .` in its folder to get a new copy. Your work is never overwritten. |
 # | There is a notebook that ends in `.new.ipynb` | The course was updated after you started that lab. This is the new edition, with a copy of your answers. Your own notebook is unchanged. |
 #
-# To list your passed exercises and your scores, run `labsupport progress` in a terminal in this folder.
+# To list the result of every exercise, run `labsupport progress` in a terminal in this folder.
 
 # %% [markdown]
 # ## The manual
@@ -134,6 +146,7 @@
 # | --- | --- |
 # | [Troubleshooting](../docs/troubleshooting.md) | Look up an error message |
 # | [The `%%torchrun` magic](../docs/magic.md) | Look up its options, and see which variables the ranks can use |
+# | [Your own scripts](../docs/scripts.md) | Run a script with hang reports and a saved trace, or give a cell arguments |
 # | [Checks](../docs/checks.md) | See what a check tests, and run one on GPUs |
 # | [Hangs and NCCL's rules](../docs/nccl-rules.md) | Understand a deadlock report, or a warning that code would fail on GPUs |
 # | [Traces](../docs/traces.md) | Count the bytes that a run sent, and project its time on a cluster |
