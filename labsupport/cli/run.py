@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from labsupport.cli.options import Commands
 from labsupport.launch import RunFailed, RunInterrupted, placement
-from labsupport.launch.arguments import OptionParser, to_options
+from labsupport.launch.arguments import LaunchOptionParser, to_options
 from labsupport.launch.run import launch
 from labsupport.launch.screen import Terminal
 from labsupport.launch.script_file import NAME_HINTS, pack_script
@@ -41,7 +41,7 @@ def add_commands(commands: Commands) -> None:
     commands.choices["run"] = _RunParser()
 
 
-class _RunParser(OptionParser):
+class _RunParser(LaunchOptionParser):
     """Parses options up to the script's name, and leaves every later word to the script."""
 
     argv_hint = "The script's own arguments go after its name."

@@ -16,7 +16,7 @@ from labsupport.launch.options import Options
 COMMENT = re.compile(r"""('[^']*'|"[^"]*")|\s#.*""")
 
 
-class OptionParser(argparse.ArgumentParser):
+class LaunchOptionParser(argparse.ArgumentParser):
     """The options that the magic and the command share. The magic's docstring describes them."""
 
     argv_hint: str
@@ -69,7 +69,7 @@ class OptionParser(argparse.ArgumentParser):
         return arguments
 
 
-class Parser(OptionParser):
+class Parser(LaunchOptionParser):
     """The first line of a `%%torchrun` cell. A mistake raises `LaunchError` instead of exiting."""
 
     argv_hint = "Arguments for the cell's own code go after --, as in %%torchrun -n 2 -- --lr 0.1"

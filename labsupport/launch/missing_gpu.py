@@ -23,7 +23,7 @@ _NO_GPU = re.compile(
     r"|device_ids and output_device arguments only work|FSDP needs a non-CPU"
 )
 # Errors that the user's own line raises. They are kept, because a missing GPU is only likely.
-_SUSPECT_LINES = {
+_SUSPECT_LINES: dict[type[BaseException], str] = {
     ZeroDivisionError: r"(%|/) *[\w.]*(device_count|gpus?\b)",
     AssertionError: r"cuda\.is_available\(|device_count\(|\.is_cuda\b",
     AttributeError: r"current_accelerator\(\)\.",

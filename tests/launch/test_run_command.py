@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from labsupport.cli import main
-from labsupport.launch.arguments import OptionParser
+from labsupport.launch.arguments import LaunchOptionParser
 from labsupport.launch.measuring import needs_gpus
 from labsupport.launch.script_file import pack_script
 from labsupport.trace import Trace
@@ -180,7 +180,9 @@ def test_the_value_of_srun_is_not_taken_for_an_option_or_the_script(run):
 
 def test_the_help_describes_the_options_that_the_command_takes(run):
     status, text = run("", "--help")
-    flags = {action.option_strings[0] for action in OptionParser()._actions} - {"--standalone"}
+    flags = {action.option_strings[0] for action in LaunchOptionParser()._actions} - {
+        "--standalone"
+    }
     assert status == 0 and all(flag in text for flag in {*flags, "--trace"})
     assert "number of ranks" in text and not re.search(r"--save|--output|--session", text)
 
