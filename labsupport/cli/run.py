@@ -100,7 +100,7 @@ def _run(args: argparse.Namespace) -> int:
     except (RunFailed, RunInterrupted) as failure:
         print(failure, file=sys.stderr, flush=True)
         status = 130 if isinstance(failure, RunInterrupted) else 1
-        trace = getattr(failure, "trace", None)
+        trace = failure.trace
     if trace is not None and options.record != "off":
         screen.write(_save(trace, args.trace, Path(args.script).stem))
     return status
@@ -151,5 +151,5 @@ def _save(trace: Trace, folder: Path | None, stem: str) -> list[str]:
         "  from labsupport import plots",
         "  from labsupport.trace import Trace",
         f"  trace = Trace.load({str(folder)!r}{ranks})",
-        f"  plots.timeline(trace{cluster})",
+        f"  plots.timeline(trace{cluster})  # or trace.summary(), for a table",
     ]

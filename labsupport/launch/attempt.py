@@ -123,11 +123,13 @@ def run_job(
             engine.stop()
         spec = supervisor.spec
         output = _by_rank(spec, supervisor.relay.finish())
-    if interruption:
-        raise attach(RunInterrupted(f"{interruption}\n{remark}".rstrip("\n")), saved)
     recorded = spec.record != "off" and any(job.trace.glob("*.jsonl"))
     # A rank may have failed before it began to record, and that failure is the one to report.
     trace = Trace.load(job.trace, spec.ranks, strict=False) if recorded else None
+    if interruption:
+        interrupted = RunInterrupted(f"{interruption}\n{remark}".rstrip("\n"))
+        interrupted.trace = trace
+        raise attach(interrupted, saved)
     if failure:
         raise attach(RunFailed(f"{failure.message}\n{remark}".rstrip("\n"), trace, output), saved)
     if 0 < len(exited := supervisor.ended("exited")) < len(spec.ranks):

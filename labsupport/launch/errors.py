@@ -56,6 +56,8 @@ class RunInterrupted(KeyboardInterrupt):
     It does not derive from `Exception`, so `except Exception` does not catch it.
     """
 
+    trace: Trace | None = None
+    """What the ranks did before the interrupt, if anything was recorded."""
     _post_mortem: PostMortem | None = None
 
     def _render_traceback_(self) -> list[str]:

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from traitlets import Unicode
 
-from labsupport.launch import placement, script
+from labsupport.launch import completion, placement, script
 from labsupport.launch.arguments import Parser, to_options
 from labsupport.launch.cell import RANK_NAMES, TorchrunCell
 from labsupport.launch.debugger.post_mortem import extend_debug_magic
@@ -106,6 +106,8 @@ class TorchrunMagics(Magics):
             --rdzv-endpoint, --rdzv-id, --rdzv-conf and --local-addr work too.
         --share-gpu
             Experimental: let ranks share GPUs when there are too few.
+        -- ARG ...
+            Give the cell's code these arguments, in sys.argv.
 
         To debug, put breakpoint() in the cell. After a failure, %debug opens the failed rank's
         frames, and labsupport.rank_variables(N) returns any rank's variables.
@@ -126,7 +128,8 @@ class TorchrunMagics(Magics):
         options = to_options(arguments)
         origin, screen = caller_context()
         source = f"%%torchrun {line}\n" + body.removeprefix("\ufeff").replace("\r\n", "\n")
-        cell = TorchrunCell(source, running_cell(origin), keeps_value=arguments.output is not None)
+        keeps_value, argv = arguments.output is not None, tuple(arguments.argv)
+        cell = TorchrunCell(source, running_cell(origin), keeps_value, argv=argv)
         if (session := arguments.session) is not None:
             # Imported here because it imports torch, which would make `%load_ext` slow.
             from labsupport.launch.sessions.session import run_cell
@@ -176,5 +179,6 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
     start_fork_server()
     magics = TorchrunMagics(shell)
     shell.register_magics(magics)
+    completion.register(shell)
     shell.events.register("post_run_cell", magics.explain_name_error)
     extend_debug_magic(shell)

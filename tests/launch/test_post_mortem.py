@@ -106,6 +106,14 @@ lazy, file = (x for x in "ab"), open(os.devnull)
     kernel.run("assert type(labsupport.rank_variables()['holder']) is Holder")
 
 
+def test_a_dtensor_is_kept_as_the_ranks_shard(kernel):
+    kernel.fail(f"""{TWO}
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+x = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+1 / 0""")
+    assert variables(kernel, 1, "x.tolist()") == [2, 3]
+
+
 def test_a_dry_run_keeps_shapes(kernel):
     kernel.fail("%%torchrun -n 1000 --dry-run --ranks 500\nx = torch.ones(10**6, 10**6)\n1 / 0")
     assert variables(kernel, 500, "list(x.shape)") == [10**6, 10**6]

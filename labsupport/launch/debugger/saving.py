@@ -69,9 +69,6 @@ class FrameSaver:
 
     def _save(self) -> SavedRank:
         main, stack = vars(sys.modules["__main__"]), self._stack()
-        # A script that runpy runs has a namespace of its own, which is also named `__main__`.
-        spaces = (frame.f_globals for frame, _ in stack)
-        main = next((names for names in spaces if names.get("__name__") == "__main__"), main)
         scopes = [{} if f.f_locals is f.f_globals else dict(f.f_locals) for f, _ in stack]
         copier = _Copier(self.max_bytes, self.definitions)
         *local, shared = copier.copy([*reversed(scopes), dict(main)])

@@ -18,7 +18,7 @@ from labsupport.launch.attempt import Run, run_job
 from labsupport.launch.cell import TorchrunCell
 from labsupport.launch.engines import close_spare_servers, start_fork_server
 from labsupport.launch.errors import LaunchError, report
-from labsupport.launch.job import Job
+from labsupport.launch.job import Job, Spec
 from labsupport.launch.options import Limits, Options
 from labsupport.launch.placement import count
 from labsupport.launch.reservation import debugging_options, reserve
@@ -56,6 +56,11 @@ def run_cell(
 
 class Session:
     """Ranks that run one cell after another, and what they hold: a fork server and any GPUs."""
+
+    # These are set when the first cell opens the session.
+    job: Job
+    spec: Spec
+    lease_limits: Limits
 
     def __init__(self, name: str) -> None:
         self.name = name
