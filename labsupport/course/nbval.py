@@ -4,13 +4,16 @@
 
 IPython reports a misspelt or unloaded magic as a line of text, not as an error, and nbval does
 not mind if a cell that is tagged `raises-exception` raises nothing or the wrong thing. The plugin
-also keeps the line that names the backend out of comparisons, as it differs between machines.
+also keeps two things out of comparisons: the line that names the backend, which differs between
+machines, and interactive charts, just as nbval leaves out their pictures.
 """
 
 from collections.abc import Generator
 from typing import Any
 
 import pytest
+
+from labsupport.plots.figure import CHART
 
 _BACKEND_LINE = r"\d+ ranks? on (the CPU|GPUs) with .*\n"
 
@@ -19,6 +22,7 @@ _BACKEND_LINE = r"\d+ ranks? on (the CPU|GPUs) with .*\n"
 def pytest_runtest_call(item: Any) -> Generator[None]:
     if hasattr(item.parent, "sanitize_patterns"):
         item.parent.sanitize_patterns[_BACKEND_LINE] = ""
+        item.parent.skip_compare = tuple({*item.parent.skip_compare, CHART})
     yield
     outputs = getattr(item, "test_outputs", None)
     if outputs is None:  # not a notebook's cell

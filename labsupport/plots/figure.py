@@ -10,7 +10,7 @@ import base64
 import io
 import os
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
+
+CHART = "application/vnd.vega.v5+json"
+"""The MIME type of an interactive chart. A viewer that does not know it shows the picture."""
 
 _DPI = 160
 _SCREEN_DPI = 96  # figures are shown smaller than they are drawn, for high-density screens
@@ -41,6 +44,7 @@ class Figure:
         self.drawing = drawing
         """The matplotlib figure, for changes that the plot's arguments do not offer."""
         self.alt = alt
+        self._chart: Callable[[], dict[str, Any]] | None = None
 
     @property
     def axes(self) -> list[Axes]:
@@ -70,7 +74,7 @@ class Figure:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from PIL import Image
 
-        with _styled():
+        with self._rendering():
             surface = FigureCanvasAgg(self.drawing)
             surface.draw()
         image = Image.fromarray(np.asarray(surface.buffer_rgba())).convert("RGB")
@@ -90,7 +94,7 @@ class Figure:
         if kind == ".png":
             path.write_bytes(self.png())
         else:
-            with _styled():
+            with self._rendering():
                 self.drawing.savefig(path, format=kind[1:])
         return path
 
@@ -100,8 +104,25 @@ class Figure:
 
         display(self)
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        data = {"image/png": base64.b64encode(self.png()).decode(), "text/plain": repr(self)}
+    def _add_chart(self, chart: Callable[[], dict[str, Any]]) -> None:
+        """Display the Vega specification that `chart` returns, until the drawing is changed."""
+        self._chart, self.drawing.stale = chart, False
+
+    @contextmanager
+    def _rendering(self) -> Iterator[None]:
+        if self.drawing.stale:  # The user has changed the drawing, and the chart would hide that.
+            self._chart = None
+        with _styled():
+            yield
+        self.drawing.stale = False
+
+    def _repr_mimebundle_(
+        self, *, exclude: Collection[str] | None = None, **_: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        data: dict[str, Any] = {"image/png": base64.b64encode(self.png()).decode()}
+        data["text/plain"] = repr(self)
+        if self._chart and CHART not in (exclude or ()):
+            data[CHART] = self._chart()
         return data, {"image/png": {"width": self.width, "alt": self.alt}}
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ from collections.abc import MutableMapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from labsupport.plots.figure import Figure
+from labsupport.plots.figure import CHART, Figure
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 NOTE = (
@@ -43,7 +43,7 @@ def display_with_still(widget: Any, figure: Figure) -> None:
     import ipywidgets as widgets
     from IPython.display import display
 
-    data, metadata = figure._repr_mimebundle_()
+    data, metadata = figure._repr_mimebundle_(exclude=[CHART])
     # The class is not random, so that running a cell again gives the same output.
     own_class = f"{_STILL}-{zlib.crc32(figure.alt.encode()):08x}"
     data["text/html"] = (

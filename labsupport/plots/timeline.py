@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from labsupport.plots import style
 from labsupport.plots.figure import Figure, canvas, label_axis, label_bar
+from labsupport.plots.lanes import COLORS, COMPUTE, EXPOSED, LAYERS, STRIPES, Lanes, legend_labels
+from labsupport.plots.timeline_chart import MAX_BARS, chart, fits
 from labsupport.plots.wording import counted, sentences
 from labsupport.specs import Cluster
 
@@ -16,25 +18,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from labsupport.trace import Trace
-    from labsupport.trace.timeline import Bar, Timeline
+    from labsupport.trace.timeline import Timeline
 
-MAX_RANKS = 16
-MAX_ARROWS = 200
-
-# The heights of the lanes and of the gaps between them, in inches.
-_COMPUTE, _COMM, _BETWEEN_LANES, _BETWEEN_RANKS = 0.25, 0.14, 0.025, 0.15
-_EXPOSED = "exposed communication"
-_COLORS = style.ACTION_COLORS | {
-    "receive": style.tint(style.ACTION_COLORS["communication"], 0.42),
-    _EXPOSED: style.tint(style.ALERT, 0.08),
-}
-_LEGEND_LABELS = {
-    "forward": "forward pass",
-    "backward": "backward pass",
-    "optimizer": "optimizer step",
-    "compute": "computation",
-}
-_HATCH: dict[str, Any] = {"hatch": "//////", "edgecolor": style.tint(style.ALERT, 0.6), "lw": 0}
+_TOO_MANY_ARROWS = "there are too many messages to draw. Use window=(start, end) to zoom in"
+_HATCH: dict[str, Any] = {"hatch": "//////", "edgecolor": STRIPES, "lw": 0}
 
 
 def timeline(
@@ -48,7 +35,8 @@ def timeline(
     """Draw the timeline of a run, measured or projected, and return the `Figure`.
 
     Each rank has a lane for computation, coloured by the names of its spans. Below that is one lane
-    for each process group in which it communicates.
+    for each process group in which it communicates. In JupyterLab and in the web book the timeline
+    is interactive: point at a bar for its details, and zoom and pan. Elsewhere it is a picture.
 
     Args:
 
@@ -70,7 +58,7 @@ def timeline(
             f"`window` must be (start, end) in seconds with start < end, not {window}."
         )
     chosen = None if ranks is None else list(ranks)
-    lanes = {label: _Lanes(line, chosen, window) for label, line in timelines.items()}
+    lanes = {label: Lanes(line, chosen, window) for label, line in timelines.items()}
     stacked = isinstance(trace, Mapping)
     origins = {_origin(line) for line in timelines.values()}
     notes = [note for each in lanes.values() for note in each.omissions]
@@ -80,7 +68,18 @@ def timeline(
         notes.insert(0, "this is a dry run")
     if any(getattr(run, "truncated", False) for run in runs.values()):
         notes.append("only the start of this long run was recorded")
-    subtitle = sentences([*sorted(origins), *notes])
+    notes = [*sorted(origins), *notes]
+    if not (interactive := fits(lanes.values())):
+        notes.append(
+            f"with more than {MAX_BARS:,} bars and arrows, this timeline is not interactive. "
+            "Select fewer with ranks= or window="
+        )
+    crowded = any(each.crowded for each in lanes.values())
+    subtitle = sentences([*notes, _TOO_MANY_ARROWS] if crowded else notes)
+    headings = {}
+    for label, line in timelines.items() if stacked else ():
+        origin = f", {_origin(line)}" if len(origins) > 1 else ""
+        headings[label] = f"{label}: {style.format_seconds(line.seconds)}{origin}"
     if not stacked:
         line = timelines[""]
         title = title or f"{_rank_count(line)}, {style.format_seconds(line.seconds)}"
@@ -98,13 +97,14 @@ def timeline(
         used: set[str] = set()
         for axes, (label, each) in zip(figure.axes, lanes.items(), strict=True):
             axes.set_xlim(window)
-            used |= each.draw(axes)
+            used |= _draw(axes, each)
             if stacked:
-                origin = f", {_origin(each.line)}" if len(origins) > 1 else ""
-                axes.set_title(f"{label}: {style.format_seconds(each.line.seconds)}{origin}")
+                axes.set_title(headings[label])
         label_axis(figure.axes[-1].xaxis, "time", "seconds")
-        calls = {bar.name for line in timelines.values() for bar in line.bars if bar.kind == "comm"}
-        figure.legend(_legend(used, "send" if calls <= {"send", "recv"} else "communication"))
+        figure.legend(_legend(legend_labels(used, lanes.values())))
+    if interactive:
+        panels = [(headings.get(label, ""), each) for label, each in lanes.items()]
+        figure._add_chart(partial(chart, panels, title, notes, figure.alt))
     return figure
 
 
@@ -133,7 +133,7 @@ def _origin(line: Timeline) -> str:
     )
 
 
-def _describe(label: str, lanes: _Lanes) -> str:
+def _describe(label: str, lanes: Lanes) -> str:
     line, write = lanes.line, style.format_seconds
     worst = max(lanes.ranks, key=line.exposed)
     return (
@@ -143,175 +143,83 @@ def _describe(label: str, lanes: _Lanes) -> str:
     )
 
 
-class _Lanes:
-    """The layout of one timeline's lanes. The y axis is in inches, and points down."""
+def _draw(axes: Axes, lanes: Lanes) -> set[str]:
+    """Draw one timeline, and return the roles that need an entry in the legend."""
+    from matplotlib.collections import PolyCollection
 
-    def __init__(
-        self, line: Timeline, ranks: list[int] | None, window: tuple[float, float]
-    ) -> None:
-        self.line, self.window, self.omissions = line, window, []
-        self.ranks = list(line.ranks[:MAX_RANKS]) if ranks is None else ranks
-        if not self.ranks or not all(0 <= rank < line.world_size for rank in self.ranks):
-            raise ValueError(f"Choose ranks from 0 to {line.world_size - 1}, not {self.ranks}.")
-        if line.only and line.projected:
-            self.omissions.append("the projection assumes that the other ranks are never late")
-        if ranks is None and len(line.ranks) > MAX_RANKS:
-            self.omissions.append(f"only the first {MAX_RANKS} ranks are shown")
-        self.messages = [
-            message
-            for message in line.messages
-            if {message.src, message.dst} <= set(self.ranks) and self._shows(message)
-        ]
-        if len(self.messages) > MAX_ARROWS:
-            self.omissions.append(
-                "there are too many messages to draw. Use window=(start, end) to zoom in"
-            )
-            self.messages = []
-        self.extent: dict[tuple[int, str], tuple[float, float]] = {}
-        self.rows: dict[int, tuple[float, float]] = {}
-        y = _BETWEEN_RANKS / 2
-        for rank in self.ranks:
-            top = y
-            for stream in line.streams(rank):
-                thickness = _COMPUTE if y == top else _COMM
-                self.extent[rank, stream] = (y, y + thickness)
-                y += thickness + _BETWEEN_LANES
-            self.rows[rank] = (top, y - _BETWEEN_LANES)
-            y += _BETWEEN_RANKS
-        self.height = y - _BETWEEN_RANKS / 2
+    axes.set_ylim(lanes.height, 0)
+    pixel = (lanes.window[1] - lanes.window[0]) / 1000
+    boxes, edges, visible = defaultdict(list), defaultdict(list), set()
+    for rank in lanes.ranks:
+        for box in lanes.boxes(rank):
+            role, bar, left = box
+            top, bottom = lanes.extent[rank, bar.stream]
+            # A call that is too short to see is drawn one pixel wide.
+            right = max(bar.end, left + pixel) if bar.kind == "comm" else bar.end
+            seconds = bar.end - left
+            boxes[role].append([(left, top), (right, top), (right, bottom), (left, bottom)])
+            if bar.kind == "comm" or seconds > 2 * pixel:
+                visible.add(role)
+            edges[role].append(0.5 if seconds > 4 * pixel else 0.0)
+            if seconds > 8 * pixel:
+                points = 7.5 if bar.kind == "compute" else 6.5
+                label_bar(axes, box.labels, (left, right), (top + bottom) / 2, COLORS[role], points)
+        _label_rank(axes, lanes, rank)
+    for role in LAYERS:
+        if role in boxes:
+            edge = _HATCH if role == EXPOSED else {"edgecolor": style.PAPER, "lw": edges[role]}
+            axes.add_collection(PolyCollection(boxes[role], facecolor=COLORS[role], **edge))
+    if lanes.messages and not lanes.crowded:
+        _draw_messages(axes, lanes)
+        visible.add("message")
+    middles = [top + COMPUTE / 2 for top, _ in lanes.rows.values()]
+    axes.set_yticks(middles, [f"rank {rank}" for rank in lanes.rows])
+    axes.tick_params(axis="y", length=0, labelcolor=style.INK)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    return visible
 
-    def _shows(self, interval: Any) -> bool:
-        return interval.end >= self.window[0] and interval.start <= self.window[1]
 
-    def draw(self, axes: Axes) -> set[str]:
-        """Draw the timeline, and return the roles that need an entry in the legend."""
-        from matplotlib.collections import PolyCollection
+def _label_rank(axes: Axes, lanes: Lanes, rank: int) -> None:
+    text, color = lanes.waiting(rank)
+    axes.text(
+        1.012,
+        lanes.rows[rank][0] + COMPUTE / 2,
+        text,
+        transform=axes.get_yaxis_transform(),
+        va="center_baseline",
+        size=8,
+        color=color,
+    )
 
-        axes.set_ylim(self.height, 0)
-        pixel = (self.window[1] - self.window[0]) / 1000
-        boxes, edges, visible = defaultdict(list), defaultdict(list), set()
-        for rank in self.ranks:
-            own = [bar for bar in self.line.bars if bar.rank == rank and self._shows(bar)]
-            for role, bar in _roles(own):
-                top, bottom = self.extent[rank, bar.stream]
-                # A call that is too short to see is drawn one pixel wide.
-                min_width = pixel if bar.kind == "comm" else 0
-                left, right = bar.start, max(bar.end, bar.start + min_width)
-                boxes[role].append([(left, top), (right, top), (right, bottom), (left, bottom)])
-                if bar.kind == "comm" or bar.seconds > 2 * pixel:
-                    visible.add(role)
-                edges[role].append(0.5 if bar.seconds > 4 * pixel else 0.0)
-                if role != _EXPOSED and bar.seconds > 8 * pixel:
-                    points = 7.5 if bar.kind == "compute" else 6.5
-                    middle = (top + bottom) / 2
-                    label_bar(axes, _names(bar, role), (left, right), middle, _COLORS[role], points)
-            self._label_rank(axes, rank)
-        for role in (_EXPOSED, "receive", *style.ACTION_COLORS):
-            if role in boxes:
-                edge = _HATCH if role == _EXPOSED else {"edgecolor": style.PAPER, "lw": edges[role]}
-                axes.add_collection(PolyCollection(boxes[role], facecolor=_COLORS[role], **edge))
-        self._draw_messages(axes)
-        middles = [top + _COMPUTE / 2 for top, _ in self.rows.values()]
-        axes.set_yticks(middles, [f"rank {rank}" for rank in self.rows])
-        axes.tick_params(axis="y", length=0, labelcolor=style.INK)
-        axes.spines["left"].set_visible(False)
-        axes.grid(axis="x")
-        return (visible | {"message"}) if self.messages else visible
 
-    def _label_rank(self, axes: Axes, rank: int) -> None:
-        share = self.line.exposed(rank) / (self.line.seconds or 1)
-        axes.text(
-            1.012,
-            self.rows[rank][0] + _COMPUTE / 2,
-            f"waits {share:.0%}",
-            transform=axes.get_yaxis_transform(),
-            va="center_baseline",
-            size=8,
-            color=style.ALERT if share >= 0.005 else style.MUTED,
+def _draw_messages(axes: Axes, lanes: Lanes) -> None:
+    from matplotlib.patches import FancyArrowPatch
+
+    for message in lanes.messages:
+        tail, head = lanes.arrow(message)
+        arrow = FancyArrowPatch(
+            (message.start, tail),
+            (message.end, head),
+            arrowstyle="-|>",
+            mutation_scale=6,
+            shrinkA=0,
+            shrinkB=0,
+            color=style.INK,
+            linewidth=0.6,
+            alpha=0.8 if len(lanes.messages) < 60 else 0.55,
+            zorder=2.5,
+            in_layout=False,
         )
-
-    def _draw_messages(self, axes: Axes) -> None:
-        from matplotlib.patches import FancyArrowPatch
-
-        for message in self.messages:
-            src_top, src_bottom = self.rows[message.src]
-            dst_top, dst_bottom = self.rows[message.dst]
-            down = src_top < dst_top
-            arrow = FancyArrowPatch(
-                (message.start, src_bottom if down else src_top),
-                (message.end, dst_top if down else dst_bottom),
-                arrowstyle="-|>",
-                mutation_scale=6,
-                shrinkA=0,
-                shrinkB=0,
-                color=style.INK,
-                linewidth=0.6,
-                alpha=0.8 if len(self.messages) < 60 else 0.55,
-                zorder=2.5,
-                in_layout=False,
-            )
-            axes.add_artist(arrow)
+        axes.add_artist(arrow)
 
 
-def _roles(bars: list[Bar]) -> list[tuple[str, Bar]]:
-    """Pair each of a rank's bars with its role, which decides its colour.
-
-    Adjacent bars of computation in the same span are merged.
-    """
-    spans = [bar for bar in bars if bar.kind == "span" and style.action_of(bar.name)]
-    spans.sort(key=lambda span: (span.start, span.depth), reverse=True)
-    drawn: list[tuple[str, Bar]] = []
-    busy_until: dict[tuple[str, str], float] = {}
-    for bar in sorted((b for b in bars if b.kind == "comm"), key=lambda b: b.start):
-        # A call posted while another is in flight is drawn from where that one ends.
-        role = "receive" if bar.name == "recv" else "communication"
-        start = max(bar.start, busy_until.get((bar.stream, role), bar.start))
-        if start <= bar.end:
-            drawn.append((role, replace(bar, start=start)))
-            busy_until[bar.stream, role] = bar.end
-    enclosing: list[Bar] = []
-    previous = None
-    for bar in sorted((b for b in bars if b.kind in ("compute", "wait")), key=lambda b: b.start):
-        if bar.seconds <= 0:
-            continue
-        middle = (bar.start + bar.end) / 2
-        while spans and spans[-1].start <= middle:
-            enclosing.append(spans.pop())
-        while enclosing and enclosing[-1].end < middle:
-            enclosing.pop()
-        key = (bar.kind, bar.name, id(enclosing[-1]) if enclosing else None)
-        if key == previous and bar.start - drawn[-1][1].end < 1e-9:
-            drawn[-1] = (drawn[-1][0], replace(drawn[-1][1], end=bar.end))
-        elif bar.kind == "wait":
-            drawn.append((_EXPOSED, bar))
-        else:
-            name = enclosing[-1].name if enclosing else bar.name
-            drawn.append((style.action_of(name) or "compute", bar))
-        previous = key
-    return drawn
-
-
-def _names(bar: Bar, role: str) -> list[str]:
-    """Return the possible labels for a bar, longest first."""
-    if role == "receive" and bar.comm and bar.comm.is_async:
-        return []  # a send may be drawn over it
-    if bar.kind == "comm":
-        name = bar.name.replace("_", "-")
-        return [f"{name} {style.format_bytes(bar.comm.bytes)}", name] if bar.comm else [name]
-    name = role if role == "optimizer" or bar.name == "compute" else bar.name
-    return [] if name == "compute" else style.span_labels(name)
-
-
-def _legend(used: set[str], communication: str) -> dict[str, Any]:
+def _legend(labels: dict[str, str]) -> dict[str, Any]:
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 
-    labels = _LEGEND_LABELS | {"communication": communication}
-    entries: dict[str, Any] = {
-        labels.get(role, role): color for role, color in _COLORS.items() if role in used
+    handles: dict[str, Any] = COLORS | {
+        EXPOSED: Patch(facecolor=COLORS[EXPOSED], **_HATCH),
+        "message": Line2D([], [], color=style.INK, lw=0.7, marker=">", markersize=3.5),
     }
-    if _EXPOSED in used:
-        entries[_EXPOSED] = Patch(facecolor=_COLORS[_EXPOSED], **_HATCH)
-    if "message" in used:
-        entries["message"] = Line2D([], [], color=style.INK, lw=0.7, marker=">", markersize=3.5)
-    return entries
+    return {label: handles[role] for role, label in labels.items()}

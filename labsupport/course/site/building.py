@@ -11,7 +11,7 @@ from labsupport.course import MissingPackage
 from labsupport.course.copying import write_atomically
 from labsupport.specs import SpecError
 
-_NEEDS = ("myst_nb", "sphinx_book_theme", "sphinx-mathjax-offline")
+_NEEDS = ("myst_nb", "sphinx_book_theme", "sphinx-mathjax-offline", "vl_convert")
 _RECORD = ".labsupport-site.json"
 _RECORD_VERSION = 1
 

@@ -10,6 +10,7 @@ extensions = [
     "sphinx.ext.autodoc",
     "sphinx-mathjax-offline",
     "labsupport.course.site.pages",
+    "labsupport.course.site.charts",
 ]
 
 default_role = "literal"  # Docstrings put code in single backticks.

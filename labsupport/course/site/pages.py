@@ -11,7 +11,7 @@ from pygments.token import Keyword  # type: ignore[import-untyped]
 from sphinx.application import Sphinx
 
 from labsupport.course.editions import CI_ONLY, DIAGRAM
-from labsupport.course.site import api
+from labsupport.course.site import api, charts
 
 _PREDICTION = re.compile(r"(?m)^(\w+) = None")
 _REVEALED = re.compile(r"\breveal\(\s*(\w+)")
@@ -78,4 +78,6 @@ def _adapt_notebook(notebook: dict[str, Any]) -> dict[str, Any]:
             # Jupyter keeps a picture's alternative text with the output, and myst-nb with the cell.
             if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):
                 cell["metadata"]["mystnb"] = {"image": {"alt": alt}}
+        if "outputs" in cell:
+            cell["outputs"] = charts.after_their_pictures(cell["outputs"])
     return notebook
