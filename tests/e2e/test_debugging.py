@@ -18,9 +18,10 @@ def notebook():
 
 
 def answer(student, prompt, command):
-    expect(student.output.locator(".jp-Stdin-prompt")).to_have_text(prompt)
-    student.output.locator(".jp-Stdin-input").fill(command)
-    student.output.locator(".jp-Stdin-input").press("Enter")
+    waiting = student.output.locator(".jp-Stdin:has(input)")  # Answered prompts stay on the page.
+    expect(waiting).to_have_text(prompt)
+    waiting.locator("input").fill(command)
+    waiting.locator("input").press("Enter")
     expect(student.output).to_contain_text(f"{prompt} {command}")
 
 

@@ -40,7 +40,9 @@ def test_lines_of_a_function_inside_a_partial_are_shown(kernel):
     assert result.error == (
         "Every rank raised an error.\n"
         f"  {earlier.label}, line 2, in answer:  return 1 / x\n"
-        "  ZeroDivisionError: division by zero"
+        "  ZeroDivisionError: division by zero\n"
+        "To look inside, run %debug for rank 0's frames. "
+        "For any rank's variables: import labsupport; labsupport.rank_variables(N)"
     )
 
 

@@ -94,8 +94,8 @@ class PostMortem:
         if isinstance(saved := self.ranks[self.failed], str) or not saved.frames:
             return None
         return (
-            f"To look inside, run %debug for rank {self.failed}'s frames, or "
-            "labsupport.rank_variables(N) after `import labsupport` for any rank's variables."
+            f"To look inside, run %debug for rank {self.failed}'s frames. For any rank's "
+            "variables: import labsupport; labsupport.rank_variables(N)"
         )
 
     def scopes(self, rank: int) -> tuple[dict[str, Any], list[tuple[SavedFrame, dict[str, Any]]]]:
