@@ -1,4 +1,4 @@
-"""The Vega specification of an interactive timeline: its marks, its tooltip, and zoom and pan.
+"""The Vega specification of an interactive timeline: its layout, its data, and zoom and pan.
 
 JupyterLab has a renderer for Vega 5, which needs neither a kernel nor a network. Times are in
 nanoseconds, and lengths in pixels. A user's text goes only into data and values, never into an
@@ -9,24 +9,18 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 from labsupport.plots import style
-from labsupport.plots.lanes import COLORS, EXPOSED, MAX_ARROWS, STRIPES
-
-Spec = dict[str, Any]
+from labsupport.plots import timeline_marks as marks
+from labsupport.plots.lanes import EXPOSED, MAX_ARROWS
+from labsupport.plots.timeline_marks import Spec
 
 HELP = "Point at a bar for details. Ctrl+scroll zooms, dragging pans, and a double-click resets."
 
 _LEFT, _RIGHT, _MARGIN, _LINE = 76, 76, 14, 17
 _NARROWEST, _USUAL, _WIDEST = 600, 816, 1200
-_MOST_SVG_BARS = 2000  # SVG is sharper and screen readers can read it, but a canvas is faster
+_MOST_SVG_BARS = 600  # SVG is sharper and screen readers can read it, but a canvas is faster
 _NUMBERS = {"start", "length", "end", "top", "bottom", "y", "tail", "head"}
-_SWATCHES = {
-    EXPOSED: "M-1.4 -.7h2.8v1.4h-2.8zM-1.4 .7l1.4 -1.4M-.7 .7l1.4 -1.4M0 .7l1.4 -1.4",
-    "message": "M-1.4 0h2.8l-.9 -.4v.8l.9 -.4",
-}
-_SWATCH = "M-1.4 -.7h2.8v1.4h-2.8z"
 
 
 def specification(
@@ -78,17 +72,17 @@ def specification(
         "data": _data(tables),
         "scales": [
             {"name": "x", "domain": {"signal": "shown"}, "range": "width", "zero": False},
-            *_legend_scales(legend),
+            *marks.legend_scales(legend),
         ],
-        "axes": [_time_axis()],
-        "legends": [_legend()] if legend else [],
+        "axes": [marks.time_axis()],
+        "legends": [marks.legend_box()] if legend else [],
         "marks": [
-            _mark(
+            marks.mark(
                 "text",
                 fixed=heading
                 | {"y": _MARGIN - top, "text": titles, "fontSize": 14.5, "fontWeight": "bold"},
             ),
-            _mark(
+            marks.mark(
                 "text",
                 fixed=heading
                 | {
@@ -98,10 +92,10 @@ def specification(
                     "fill": style.MUTED,
                 },
             ),
-            *_lane_marks(heading_height),
-            *_bar_marks(),
-            *_arrow_marks(),
-            *_buttons(),
+            *marks.lane_marks(heading_height, _RIGHT),
+            *marks.bar_marks(),
+            *marks.arrow_marks(),
+            *marks.buttons(),
         ],
         "config": {"text": {"fill": style.INK}},
     }
@@ -209,176 +203,6 @@ def _data(tables: Mapping[str, str]) -> list[Spec]:
             ],
         },
     ]
-
-
-def _lane_marks(heading_height: int) -> list[Spec]:
-    row = {"baseline": "middle", "align": "right", "fontSize": 11.5}
-    return [
-        _mark("text", "rows", row | {"x": -6}, y="datum.y", text="datum.name"),
-        _mark(
-            "text",
-            "rows",
-            row | {"align": "left", "fontSize": 11},
-            x="width + 8",
-            y="datum.y",
-            text="datum.waits",
-            fill="datum.ink",
-        ),
-        _mark(
-            "rect",
-            "headings",
-            {"x": -1, "height": heading_height, "fill": style.PAPER},
-            y="datum.y",
-            width="width + 2",
-        ),
-        _mark(
-            "text",
-            "headings",
-            {"fontSize": 12.5, "fontWeight": "bold"},
-            y=f"datum.y + {heading_height - 4}",
-            text="datum.text",
-            limit=f"width + {_RIGHT}",
-        ),
-    ]
-
-
-def _bar_marks() -> list[Spec]:
-    def if_known(*keys: str) -> str:
-        return ", ".join(f"datum.about['{k}'] ? {{'{k}': datum.about['{k}']}} : {{}}" for k in keys)
-
-    start = "format(datum.start / pow(1000, power), ',.6~r') + unit"
-    bars = _mark(
-        "rect",
-        "visible",
-        x="datum.left",
-        x2="datum.right",
-        y="datum.at.top",
-        y2="datum.at.bottom",
-        fill="datum.about.fill",
-        stroke=f"'{style.PAPER}'",
-        strokeWidth="datum.pixels > 3 ? 0.6 : 0",
-        description="'rank ' + datum.at.rank + ': ' + datum.about.operation",
-        tooltip="merge({title: datum.about.operation, rank: datum.at.rank}, "
-        f"{if_known('to', 'from', 'size')}, {{duration: datum.duration, start: {start}}}, "
-        f"{if_known('group', 'source', 'code')})",
-    )
-    bars["encode"]["hover"] = {"stroke": {"value": style.INK}, "strokeWidth": {"value": 1}}
-    names = (f"datum.about.label{index}" for index in range(3))
-    return [
-        # Without `sort`, bars that come back into view would be drawn on top.
-        bars | {"interactive": True, "aria": True, "sort": {"field": "datum.order"}},
-        _mark(
-            "rule",
-            "stripes",
-            {"stroke": STRIPES},
-            x="max(datum.foot, datum.left)",
-            y="datum.at.bottom - max(0, datum.left - datum.foot)",
-            x2="min(datum.foot + datum.rise, datum.right)",
-            y2="datum.at.bottom - min(datum.rise, datum.right - datum.foot)",
-        ),
-        _mark(
-            "text",
-            "labelled",
-            {"align": "center", "baseline": "middle"},
-            x="(datum.left + datum.right) / 2",
-            y="(datum.at.top + datum.at.bottom) / 2 + 0.5",
-            fill="datum.about.ink",
-            fontSize="datum.at.bottom - datum.at.top > 20 ? 10.5 : 9.5",
-            text="".join(f"length({name}) <= datum.letters ? {name} : " for name in names) + "''",
-        ),
-    ]
-
-
-def _arrow_marks() -> list[Spec]:
-    tail, head = "scale('x', datum.start)", "scale('x', datum.end)"
-    opacity = "datum.count < 60 ? 0.8 : 0.55"
-    line = _mark(
-        "rule",
-        "arrows",
-        {"stroke": style.INK, "strokeWidth": 0.8},
-        x=tail,
-        y="datum.tail",
-        x2=head,
-        y2="datum.head",
-        opacity=opacity,
-    )
-    tip = _mark(
-        "symbol",
-        "arrows",
-        {"shape": "M0 0l-2 -.8v1.6z", "size": 30, "fill": style.INK},
-        x=head,
-        y="datum.head",
-        angle=f"atan2(datum.head - datum.tail, {head} - {tail}) * 180 / PI",
-        opacity=opacity,
-    )
-    return [line | {"clip": True}, tip | {"clip": True}]
-
-
-def _buttons() -> list[Spec]:
-    look = {
-        "align": "right",
-        "fontSize": 11.5,
-        "fill": COLORS["communication"],
-        "cursor": "pointer",
-    }
-    buttons = _mark(
-        "text", "buttons", look, x="width - datum.x", y="height + 35", text="datum.text"
-    )
-    return [buttons | {"name": "button", "interactive": True}]
-
-
-def _time_axis() -> Spec:
-    label = "datum.value ? format(datum.value / pow(1000, power), ',.9~f') + unit : '0'"
-    return {
-        "scale": "x",
-        "orient": "bottom",
-        "title": "time",
-        "grid": True,
-        "tickCount": {"signal": "width / 110"},
-        "labelFontSize": 11.5,
-        "titleFontSize": 12,
-        "titleFontWeight": "normal",
-        "gridColor": style.GRID,
-        **dict.fromkeys(["domainColor", "tickColor"], style.RULE),
-        **dict.fromkeys(["labelColor", "titleColor"], style.MUTED),
-        "encode": {"labels": {"update": {"text": {"signal": label}}}},
-    }
-
-
-def _legend_scales(legend: Mapping[str, str]) -> list[Spec]:
-    fills = COLORS | {"message": style.INK}
-    ranges = {
-        "fill": [fills[role] for role in legend],
-        "stroke": [STRIPES if role == EXPOSED else fills[role] for role in legend],
-        "shape": [_SWATCHES.get(role, _SWATCH) for role in legend],
-    }
-    labels = list(legend.values())
-    return [{"name": n, "type": "ordinal", "domain": labels, "range": r} for n, r in ranges.items()]
-
-
-def _legend() -> Spec:
-    return {
-        **{channel: channel for channel in ("fill", "stroke", "shape")},
-        "orient": "none",
-        "legendX": 0,
-        "legendY": {"signal": "height + 48"},
-        "direction": "horizontal",
-        "columns": {"signal": "columns"},
-        "columnPadding": 16,
-        "symbolSize": 150,
-        "symbolStrokeWidth": 0.8,
-        "labelOffset": 8,
-        "labelFontSize": 11.5,
-        "labelColor": style.INK,
-    }
-
-
-def _mark(kind: str, table: str = "", fixed: Spec | None = None, **expressions: str) -> Spec:
-    """Return a mark for each row of `table`, with `fixed` properties and computed ones."""
-    properties = {name: {"value": value} for name, value in (fixed or {}).items()}
-    properties |= {name: {"signal": expression} for name, expression in expressions.items()}
-    mark = {"type": kind, "interactive": False, "aria": False, "encode": {"update": properties}}
-    return mark | {"from": {"data": table}} if table else mark
 
 
 def _derived(name: str, source: str, *steps: Spec) -> Spec:

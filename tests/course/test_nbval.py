@@ -17,6 +17,13 @@ def test_the_plugin_fails_the_cells_that_nbval_would_pass(tmp_path):
         tags = {"tags": ["nbval-check-output"]}
         return new_code_cell(source, metadata=tags, outputs=[stored], execution_count=1)
 
+    def should_draw():
+        chart = {"application/vnd.vega.v5+json": {"height": 1}, "text/plain": "a chart"}
+        source = f"display({chart}, raw=True)".replace("1}", "2}")
+        tags = {"tags": ["nbval-check-output"]}
+        outputs = [new_output("display_data", chart)]
+        return new_code_cell(source, metadata=tags, outputs=outputs, execution_count=1)
+
     cells = [
         new_code_cell("%%torchrnu\npass"),
         should_raise("pass"),
@@ -24,10 +31,13 @@ def test_the_plugin_fails_the_cells_that_nbval_would_pass(tmp_path):
         should_raise("{}[0]"),
         should_print("print('4 ranks on the CPU with Gloo (as asked)\\nsum 6')"),
         should_print("print('4 ranks on the CPU with Gloo (as asked)\\nsum 7')"),
+        should_draw(),
     ]
     nbformat.write(new_notebook(cells=cells), tmp_path / "holes.ipynb")
     options = ["-v", "--nbval-lax", "--nbval-current-env", "-p", "labsupport.course.nbval"]
     command = [sys.executable, "-m", "pytest", *options, "holes.ipynb"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     verdicts = re.findall(r"Cell \d (PASSED|FAILED)", report)
-    assert verdicts == ["FAILED", "FAILED", "FAILED", "PASSED", "PASSED", "FAILED"], report
+    assert verdicts == ["FAILED", "FAILED", "FAILED", "PASSED", "PASSED", "FAILED", "PASSED"], (
+        report
+    )

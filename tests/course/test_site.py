@@ -155,6 +155,7 @@ def test_a_lab_reads_offline(visit, scheme):
     assert page.locator("html").get_attribute("data-theme") == scheme
     assert page.locator(".math mjx-container").count() == page.locator(".math").count() > 20
     assert page.locator("mjx-merror").count() == 0
+    page.locator(".labsupport-chart.drawn svg.marks").wait_for(state="attached")
     assert page.locator(".cell_output img").evaluate_all("all => all.every(i => i.naturalWidth)")
     assert page.locator(".cell", has_text="plots.explore").locator("img").is_visible()
     assert page.locator(".cell_input", has_text="%%torchrun").locator("span.k").count() > 0

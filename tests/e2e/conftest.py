@@ -1,16 +1,19 @@
-"""A real hub with accounts of its own, and a browser. All of it is removed afterwards."""
+"""A real hub with accounts of its own, JupyterLab and a browser. All are removed afterwards."""
 
 import contextlib
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -91,6 +94,45 @@ def browser():
     with sync_playwright() as playwright:
         flags = [f"--disable-{feature}" for feature in OFFLINE]
         yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@pytest.fixture
+def student(browser, notebook, tmp_path):
+    """A visitor to a new JupyterLab server. The module's `notebook` is a file name and cells."""
+    from jupyterlab_page import Visitor
+
+    name, cells = notebook
+    document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+    document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(document, tmp_path / name)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    token = secrets.token_hex()
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--allow-root", "--no-browser", "--ip=127.0.0.1"),
+        *(f"--port={port}", "--ServerApp.port_retries=0", f"--IdentityProvider.token={token}"),
+        *("--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / f".{kind}") for kind in ("CONFIG", "DATA")}
+    server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders)
+    try:
+        visitor = Visitor(browser, f"http://127.0.0.1:{port}", "student")
+        visitor.page.set_viewport_size({"width": 1400, "height": 2000})  # to render every cell
+        while server.poll() is None and not is_listening(port):
+            time.sleep(0.1)
+        visitor.page.goto(f"{visitor.address}/lab?token={token}")
+        yield visitor
+        visitor.context.close()
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,7 @@
 """The three kinds of widget in JupyterLab, with and without their kernel. This needs no hub."""
 
-import os
-import secrets
-import socket
-import subprocess
-import sys
-import time
-
-import nbformat
 import pytest
-from jupyterlab_page import NOTEBOOK, Visitor
+from jupyterlab_page import NOTEBOOK
 from playwright.sync_api import expect
 
 from labsupport.plots.still import NOTE
@@ -27,39 +19,8 @@ CELLS = [
 
 
 @pytest.fixture
-def student(browser, tmp_path):
-    """A visitor to a new JupyterLab server, which has the notebook `widgets.ipynb`."""
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in CELLS])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "widgets.ipynb")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    token = secrets.token_hex()
-    command = [
-        *(sys.executable, "-m", "jupyterlab", "--allow-root", "--no-browser", "--ip=127.0.0.1"),
-        *(f"--port={port}", "--ServerApp.port_retries=0", f"--IdentityProvider.token={token}"),
-        *("--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None"),
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / f".{kind}") for kind in ("CONFIG", "DATA")}
-    server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders)
-    try:
-        visitor = Visitor(browser, f"http://127.0.0.1:{port}", "student")
-        visitor.page.set_viewport_size({"width": 1400, "height": 2000})  # to render every cell
-        while server.poll() is None and not is_listening(port):
-            time.sleep(0.1)
-        visitor.page.goto(f"{visitor.address}/lab?token={token}")
-        yield visitor
-        visitor.context.close()
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+def notebook():
+    return "widgets.ipynb", CELLS
 
 
 def shown(student, selector):

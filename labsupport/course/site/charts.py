@@ -49,5 +49,6 @@ def _load_vega(app: Sphinx, page: str, template: str, context: dict[str, Any], t
         import vl_convert
 
         script.parent.mkdir(parents=True, exist_ok=True)
-        script.write_text(vl_convert.javascript_bundle(_DRAW), "utf-8")
+        # The function keeps the bundle's names apart from those of the page's other scripts.
+        script.write_text(f"(() => {{\n{vl_convert.javascript_bundle(_DRAW)}\n}})();", "utf-8")
     app.add_js_file(_SCRIPT, loading_method="defer")
