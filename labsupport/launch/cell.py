@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import pdb
 import sys
 import traceback
 import warnings
@@ -134,6 +135,8 @@ class TorchrunCell:
         # A rank has no shell, so IPython's `display` would only print the object.
         if "IPython.display" in self.source:
             vars(importlib.import_module("IPython.display"))["display"] = display.display
+        if "IPython.core.debugger" in self.source:
+            vars(importlib.import_module("IPython.core.debugger"))["set_trace"] = pdb.set_trace
         if "__file__" in self.source:  # A pasted script may look for files in its own folder.
             namespace.setdefault("__file__", str(Path("cell.py").absolute()))
         statements = ast.parse("\n" + self.body, self.label).body

@@ -77,8 +77,8 @@ class Job:
     - In a multi-node run, the engine reports `placed` (the parts of the spec that only the nodes
       know). The launcher sends the commands `dump` (write your stack) and `released` (every rank
       has finished).
-    - A rank at a breakpoint reports `prompt`, and the launcher replies with `answer`. After a
-      failure, the launcher sends `inspect`, and each rank writes its `frames` and reports `saved`.
+    - A rank at a breakpoint reports `prompt`, and the launcher replies with an `answer`. After a
+      failure, the launcher sends `inspect`, and each rank writes its `frames` and replies.
     - A session's rank reports `paused` while its cell is being stopped, and `idle` afterwards.
     """
 

@@ -26,6 +26,7 @@ from labsupport.launch import agent, display, interpreter, serialization, traceb
 from labsupport.launch.debugger import breakpoints
 from labsupport.launch.debugger.saving import FrameSaver
 from labsupport.launch.job import Job, Spec
+from labsupport.launch.sessions import parameters
 from labsupport.launch.sessions.control import RankControl
 from labsupport.trace import fake
 
@@ -62,7 +63,9 @@ def main(job: Job, rank: int, worker: int | None = None) -> NoReturn:
         if spec.srun:
             agent.sync_files(job, rank, everything=False)
         if control:
-            outcome |= {"names": list(state.namespace or ()), "groups": dist.get_pg_count()}
+            state.parameters = parameters.received()
+            outcome["names"], outcome["groups"] = list(state.namespace or ()), dist.get_pg_count()
+            outcome["parameters"] = list(state.parameters)
         job.report(rank, "outcome", outcome)
         job.ring()
         if not (control and control.wait_for_cell(state.device, outcome["kind"] == "finished")):
@@ -83,6 +86,8 @@ class RankState:
     device: torch.device | None = None
     namespace: dict[str, Any] | None = None
     definitions: dict[int, Any] = field(default_factory=dict)
+    parameters: dict[int, Any] = field(default_factory=dict)
+    """Keeps alive, until the next program is loaded, the parameters that it may refer to."""
 
 
 def run(job: Job, spec: Spec, rank: int, state: RankState | None = None) -> dict[str, Any]:
@@ -111,6 +116,7 @@ def run_program(
             file, namespace=namespace, display=display.display, set_trace=breakpoints.set_trace
         )
     state.definitions.update(definitions)
+    state.parameters = {}
     for name, given in {"rank": rank, "world_size": spec.world_size, "device": device}.items():
         namespace.setdefault(name, given)
     if is_first:

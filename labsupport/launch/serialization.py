@@ -46,6 +46,8 @@ class Origin:
     """Maps the file name of compiled code to its cell's label, such as `cell [7]`, or to None."""
     local_names: Collection[str] = ()
     """Names that have a different meaning in a rank, and so are not sent."""
+    reduce: Callable[[Any], Any] = lambda obj: None
+    """Returns a special way to pickle an object, as `__reduce__` would, or None."""
 
 
 @dataclass
@@ -125,6 +127,8 @@ class _ProgramPickler(_TensorPickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
+        if reduced := self.origin.reduce(obj):
+            return reduced
         if isinstance(obj, CodeType):
             self.code.append(obj)
             return marshal.loads, (marshal.dumps(self.relabel(obj)),)
@@ -330,6 +334,8 @@ class _FingerprintPickler(_TensorPickler):
 
 def fingerprint(value: Any) -> bytes | None:
     """A hash that changes when `value` is changed in place, or None if the value is too large."""
+    if isinstance(value, type):  # A class may be used to hold settings.
+        value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
     pickler = _FingerprintPickler()
     try:
         pickler.dump(value)

@@ -86,13 +86,16 @@ class Supervisor:
         running_since = None
         while True:
             self.collect()
-            if self.exits or self.ended("raised", "quit", "unreturnable"):
-                return Failure(self.first_cause(), restartable=not self.ended("unreturnable"))
+            failed = [*self.exits, *self.ended("raised", "quit", "unreturnable")]
+            if failed and not self.is_being_debugged():
+                cause = self.first_cause()  # Meanwhile, another rank may reach a breakpoint.
+                if not self.is_being_debugged():
+                    return Failure(cause, restartable=not self.ended("unreturnable"))
             if len(self.outcomes) == len(self.ranks):
                 return None
             self.relay.update()
-            running = [rank for rank in self.ranks if rank not in self.outcomes]
-            debugging = self.turns.serve(running, self.reports, self.relay, limits.deadline)
+            if debugging := self.is_being_debugged():
+                self.turns.serve(self.running(), failed, self.relay, limits.deadline)
             before, now = now, time.monotonic()
             if debugging and running_since:  # Time at a breakpoint does not count as running.
                 running_since += now - before
@@ -111,7 +114,7 @@ class Supervisor:
                 checked = now
                 if reason := self.engine_failure() or self.excess_output():
                     return Failure(reason)
-                if watchdog and running_since and (deadlock := watchdog.poll()):
+                if watchdog and running_since and not debugging and (deadlock := watchdog.poll()):
                     self.collect()
                     self.deadlocked = True
                     return Failure(self.first_cause() or deadlock, restartable=bool(self.exits))
@@ -128,6 +131,13 @@ class Supervisor:
                 self.outcomes[rank] = outcome
             if gone and rank not in self.ended("exited"):
                 self.exits[rank] = self.job.read(rank, "exit")
+
+    def running(self) -> list[int]:
+        return [r for r in self.ranks if r not in self.outcomes and r not in self.exits]
+
+    def is_being_debugged(self) -> bool:
+        """Whether a rank is at a breakpoint. A report of a failure then waits for the student."""
+        return self.spec.can_prompt and self.turns.in_use(self.running())
 
     def is_ready(self, rank: int) -> bool:
         return f"{rank}.ready" in self.reports

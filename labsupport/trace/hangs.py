@@ -66,6 +66,15 @@ def ranks_behind(directory: Path) -> set[int]:
     return _RunSnapshot(directory).ranks_behind()
 
 
+def out_of_step(directory: Path) -> str | None:
+    """After a program has ended, return the reason if its groups cannot be used again."""
+    return _RunSnapshot(directory).out_of_step()
+
+
+def left_unfinished(ranks: set[int]) -> str:
+    return f"{reports.name_ranks(ranks)} left a communication call unfinished"
+
+
 def explain_stop(directory: str | os.PathLike[str]) -> str | None:
     """Explain which ranks waited for which when a run was interrupted, timed out or aborted.
 
@@ -113,6 +122,13 @@ class _RunSnapshot:
             hang = self._hang_on_gloo([c for c in waits if c]) or self._mismatch(unfinished)
         blocking = [comm for comm in waits if comm]
         return hang + self._busy_threads(blocking) if hang else self._still_waiting(blocking)
+
+    def out_of_step(self) -> str | None:
+        if any(matched.disagreement() for matched in set(self._matches.values())):
+            return "its ranks have made calls that do not match"
+        if busy := [h for h in self._histories if h.state == "failed" and h.busy_threads]:
+            return f"a thread of rank {busy[0].rank} is still running"
+        return left_unfinished(behind) if (behind := self.ranks_behind()) else None
 
     def ranks_behind(self) -> set[int]:
         behind: set[int] = set()

@@ -18,10 +18,12 @@ def notebook():
 
 
 def answer(student, prompt, command):
-    waiting = student.output.locator(".jp-Stdin:has(input)")  # Answered prompts stay on the page.
+    waiting = student.output.locator(".jp-Stdin")
     expect(waiting).to_have_text(prompt)
-    waiting.locator("input").fill(command)
-    waiting.locator("input").press("Enter")
+    box = waiting.locator("input").element_handle()
+    box.fill(command)
+    box.press("Enter")
+    student.page.wait_for_function("box => !box.isConnected", arg=box)
     expect(student.output).to_contain_text(f"{prompt} {command}")
 
 

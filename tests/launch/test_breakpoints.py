@@ -41,6 +41,7 @@ print("sum", x.item())"""
         ("import pdb", "if rank == 1: pdb.set_trace()"),
         ("from pdb import set_trace", "if rank == 1: set_trace()"),
         ("", "if rank == 1: import pdb; pdb.set_trace()"),
+        ("", "if rank == 1: from IPython.core.debugger import set_trace; set_trace()"),
         ("", "dist.breakpoint(1)"),
         ("from torch.distributed import breakpoint as pause", "pause(rank=1)"),
     ],
@@ -90,6 +91,25 @@ def test_in_a_loop_every_rank_gets_its_turn_until_detach(kernel):
     result = kernel.debug(cell, "c", "c", "c", "detach")
     assert result.prompts == ["(rank 0) ", "(rank 1) "] * 2
     assert result.lines[-2:] == ["[rank 0] 49", "[rank 1] 49"]
+
+
+def test_another_ranks_error_waits_until_the_student_has_continued(kernel):
+    cell = f"{TWO}\nq = torch.ones(7)\nif rank == 0:\n    time.sleep(0.1); breakpoint()\n1 / 0"
+    result = kernel.debug(cell, "q.shape", "n = 5", lambda: time.sleep(1) or "p n + 1", "c")
+    assert result.lines[0] == "Rank 1 failed. Type `c` for the report."
+    assert result.lines[-2:] == ["torch.Size([7])", "6"]
+    assert kernel.failed(result).error.startswith("Every rank raised an error.")
+
+
+def test_a_data_loaders_workers_share_their_ranks_prompt(kernel):
+    cell = """%%torchrun -n 1 --device cpu
+def collate(batch):
+    breakpoint()
+    return batch[0]
+items = list(torch.utils.data.DataLoader([4, 5], num_workers=2, collate_fn=collate))
+breakpoint()"""
+    result = kernel.debug(cell, "c", "c", "p items", "c")
+    assert (result.error, result.lines[-1]) == (None, "[4, 5]")
 
 
 def test_stepping_enters_the_students_code_and_not_pytorch(kernel):

@@ -85,6 +85,7 @@ holder = Holder()
 holder.group, holder.work, holder.step = dist.new_group(), dist.barrier(async_op=True), 5
 huge = [torch.empty(200_000_000, dtype=torch.uint8), torch.tensor(4)]
 corner = huge[0][:3].fill_(9)
+thin = huge[0].view(2, -1)[:, 0]
 medium = torch.ones(5_000_000)
 text = "x" * 200_000_000
 column = torch.arange(6).view(2, 3)[:, 1]
@@ -96,6 +97,7 @@ lazy, file = (x for x in "ab"), open(os.devnull)
     assert variables(kernel, 1, kept) == [[[3, 3]], True, True, 5]
     kept = "[corner.tolist(), int(huge[1]), int(medium.sum()), column.tolist(), column.stride()]"
     assert variables(kernel, 1, kept) == [[9, 9, 9], 4, 5_000_000, [1, 4], (3,)]
+    assert variables(kernel, 1, "int(thin[0])") == 9
     lost = "[str(v)[:200] for v in (huge[0], text, freed, holder.group, lazy, file, sparse)]"
     huge, text, freed, *others = variables(kernel, 1, lost)
     assert huge.startswith("<Tensor of shape (200000000,), torch.uint8, on cpu, not kept")

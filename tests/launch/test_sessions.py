@@ -7,6 +7,7 @@ import pytest
 CELL = "%%torchrun --session s"
 FIRST = f"{CELL} -n 3 --device cpu"
 TWO_FRESH = "%%torchrun -n 2 --device cpu"
+MISMATCH = "dist.all_reduce(torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank % 2])"
 SUM = f"{CELL}\ntotal = torch.tensor([kept]); dist.all_reduce(total); print(total.item())"
 
 
@@ -74,6 +75,37 @@ def test_a_notebooks_model_keeps_its_training_and_comes_back_as_its_own_class(ke
     kernel.run("assert [(type(n), n.weight.sum()) for n in back.values][2] == (Net, 8)")
 
 
+def test_a_model_and_optimizer_from_the_notebook_stay_linked_across_cells(kernel):
+    kernel.run("layer = torch.nn.Linear(1, 1); sgd = torch.optim.SGD(layer.parameters(), lr=1)")
+    kernel.run("torch.nn.init.zeros_(layer.bias)")
+    kernel.run(f"{FIRST}\nlayer(torch.ones(1)).backward()")
+    step = "sgd.step(); layer.bias.item(), layer.training"
+    assert values(kernel, step)[0] == (-1, True)
+    kernel.run("layer.eval()")
+    assert "and so sent again: layer\n" in kernel.run(f"{CELL}\npass").text
+    assert values(kernel, step)[0] == (-2, False)
+    kernel.run("layer.bias.data.fill_(10)")
+    assert values(kernel, "layer.zero_grad(); layer(torch.ones(1)).backward(); " + step)[0][0] == 9
+
+
+def test_an_assignment_that_was_never_reached_does_not_hide_the_notebooks_variable(kernel):
+    kernel.run("lr = 1\nclass Config:\n    size = 1")
+    kernel.run(f"{FIRST}\nlr, Config")
+    failure(kernel, f"{CELL}\n1 / 0\nlr = 5")
+    kernel.run("lr = Config.size = 2")
+    assert values(kernel, "lr, Config.size")[0] == (2, 2)
+
+
+def test_a_second_interrupt_gives_up_the_session_and_says_so(kernel):
+    kernel.run(f"{FIRST}\npass")
+    request = kernel.send(f"{CELL}\nprint('running')\nrank or time.sleep(99); dist.barrier()", True)
+    result = kernel.receive(request, lambda result: "running" in result.text)
+    kernel.manager.interrupt_kernel()
+    kernel.receive(request, lambda result: "Another interrupt" in str(result.messages[-1]), result)
+    kernel.manager.interrupt_kernel()
+    assert "was lost: it was interrupted again" in kernel.receive(request, result=result).error
+
+
 def test_each_cell_has_its_own_output_trace_and_recording_level(kernel):
     kernel.run(f"{FIRST}\nbig = torch.ones(10**6); group = dist.new_group([0, 1]); print('old')")
     kernel.run(f"{CELL} --record full -o run\nrank < 2 and dist.all_reduce(big, group=group)")
@@ -107,18 +139,19 @@ def test_a_session_survives_an_error_that_leaves_no_call_unfinished(kernel, brok
         ("\n1 / rank; dist.barrier()", "rank 0 left a communication call unfinished"),
         ("\ndist.recv(torch.ones(1), (rank + 1) % 3)", "cannot leave the calls"),
         ("\nrank == 1 and os._exit(1)", "a rank has died"),
-        (" --record off\n1 / 0", "--record off"),
+        ("\nThread(target=time.sleep, args=(99,)).start(); 1 / 0", "thread of rank 0 is still"),
+        (f"\n{MISMATCH}; 1 / 0", "calls that do not match"),
         ("\nif rank == 0: work = dist.isend(torch.ones(1), 1)", "rank 1 left a"),
         ("\nif rank == 0: dist.new_group([0])", "different numbers of process groups"),
     ],
 )
 def test_otherwise_it_says_that_it_was_lost_and_the_next_cell_starts_anew(kernel, broken, reason):
-    kernel.run(f"{FIRST}\nkept = 2")
+    kernel.run(f"{FIRST}\nkept = 2; from threading import Thread")
     result = kernel.receive(kernel.send(CELL + broken))
     assert "Session s was lost: " in (result.error or result.text)
     assert reason in (result.error or result.text)
     kernel.assert_clean()
-    assert kernel.run(f"{FIRST}\n'kept' in globals()").lines[-1] == "[rank 2] False"
+    assert kernel.run(f"{CELL}\n'kept' in globals()").lines[-1] == "[rank 2] False"
 
 
 LOOPS = {
@@ -185,7 +218,16 @@ def test_sessions_are_listed_closed_and_independent_of_other_cells(kernel):
 
 
 @pytest.mark.parametrize(
-    "line", ["s --dry-run", "s --max-restarts 1", "s --save a.py", "s --slurm", "'a b'", "''"]
+    "line",
+    [
+        "s --dry-run",
+        "s --max-restarts 1",
+        "s --save a.py",
+        "s --slurm",
+        "s --record off",
+        "'a b'",
+        "''",
+    ],
 )
 def test_options_that_a_session_cannot_honour_are_refused(kernel, line):
     assert "session" in failure(kernel, f"%%torchrun --session {line}\n1")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import pdb
 import sys
 import threading
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -120,17 +120,17 @@ def dist_breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None
 
 def in_rank(job: Job, rank: int, can_prompt: bool) -> AbstractContextManager[None]:
     """Return a context in which a breakpoint asks the launcher for its commands."""
-    numbers = itertools.count(1)
 
     def ask(lines: list[str], prompt: str) -> str:
         sys.stdout.flush()
-        number = next(numbers)
-        job.report(rank, "prompt", {"number": number, "lines": lines, "prompt": prompt})
-        while True:
-            answer = f"{rank}.answer" in job.reports() and job.read(rank, "answer")
-            if answer and answer["number"] == number:
-                return answer["command"]
+        answer = f"answer-{uuid.uuid4().hex}"
+        while f"{rank}.{answer}" not in (reports := job.reports()):
+            # A rank shares its prompt with the processes that it forks, such as a data loader's.
+            latest = job.read(rank, "prompt")
+            if latest is None or f"{rank}.{latest['answer']}" in reports:
+                job.report(rank, "prompt", {"answer": answer, "lines": lines, "prompt": prompt})
             time.sleep(POLL_SECONDS)
+        return job.read(rank, answer)
 
     return _Breakpoints(ask if can_prompt else None, f"(rank {rank}) ", lambda _: None).installed()
 

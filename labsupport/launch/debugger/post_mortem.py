@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 import time
@@ -73,18 +74,20 @@ class PostMortem:
         program: serialization.SerializedProgram,
     ) -> PostMortem:
         """Ask the ranks for their frames, and wait for them. The ranks must not be killed yet."""
-        job.report("engine", "inspect", True)
+        reply = f"saved-{time.monotonic_ns()}"  # A late reply must not pass for a later cell's.
+        job.report("engine", "inspect", reply)
         deadline = time.monotonic() + WAIT_SECONDS
 
         def owes_frames(rank: int, reports: set[str]) -> bool:
-            return f"{rank}.ready" in reports and not {f"{rank}.saved", f"{rank}.exit"} & reports
+            return f"{rank}.ready" in reports and not {f"{rank}.{reply}", f"{rank}.exit"} & reports
 
-        while time.monotonic() < deadline:
-            reports = job.reports()
-            if not any(owes_frames(rank, reports) for rank in ranks):
-                break
-            time.sleep(0.01)
-        saved = {rank: _read(job, rank) for rank in ranks}
+        with contextlib.suppress(KeyboardInterrupt):  # The run's own report is still wanted.
+            while time.monotonic() < deadline:
+                reports = job.reports()
+                if not any(owes_frames(rank, reports) for rank in ranks):
+                    break
+                time.sleep(0.01)
+        saved = {rank: _read(job, rank, reply) for rank in ranks}
         stopped = [r for r, each in saved.items() if isinstance(each, SavedRank) and each.frames]
         failed = failed if failed in stopped else min(stopped or ranks)
         return cls(saved, failed, program.sources, program.definitions)
@@ -126,8 +129,8 @@ class PostMortem:
         return stack
 
 
-def _read(job: Job, rank: int) -> SavedRank | str:
-    if (problem := job.read(rank, "saved")) == "":
+def _read(job: Job, rank: int, reply: str) -> SavedRank | str:
+    if (problem := job.read(rank, reply)) == "":
         return pickle.loads(job.file(rank, "frames").read_bytes())
     if job.read(rank, "exit") is not None:
         return "its process had died"
@@ -238,8 +241,10 @@ def debug(error: BaseException) -> None:
     """Open a prompt on the frames behind `error`, which is one of this package's errors."""
     origin, screen = caller_context()
     if (found := evidence(error)) is None:
-        screen.write(["Your code raised no error, so there are no frames to open."])
-        screen.write(["To look inside it, add the line breakpoint() and run it again."])
+        screen.write(
+            ["The last error was not raised while your code ran, so there are no frames to open."]
+        )
+        screen.write(["To look inside your code, add the line breakpoint() and run it again."])
         return
     if not screen.can_ask:
         raise LabError("%debug needs a prompt, but nobody can answer one here.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pdb
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
@@ -24,6 +25,7 @@ HELP = (
     "Type `p NAME` to print, `n` for the next line, `c` to continue, `detach` to skip all "
     "breakpoints, `q` to stop, or `h` for help."
 )
+_STATEMENT = re.compile(r"\w+([.\[]|\s*[-+*/@]?=)")
 MAX_CHARACTERS = 20_000  # of the output of one command
 
 
@@ -84,6 +86,13 @@ class Debugger(_Pdb):
     def user_return(self, frame: FrameType, return_value: Any) -> None:
         if frame.f_code.co_name != "<module>":
             super().user_return(frame, return_value)
+
+    def precmd(self, line: str) -> str:
+        """Treat `q.shape` and `n = 5` as Python, although `q` and `n` are also commands."""
+        return super().precmd(f"!{line}" if _STATEMENT.match(line) else line)
+
+    def do_interact(self, arg: str) -> None:
+        self.error("This prompt already runs Python statements, one line at a time.")
 
     def _cmdloop(self) -> None:
         self.cmdloop()  # pdb would ignore an interrupt, but here it must end the cell.

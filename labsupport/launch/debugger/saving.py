@@ -46,24 +46,30 @@ class FrameSaver:
         threading.Thread(target=self._serve, name="labsupport-frames", daemon=True).start()
 
     def _serve(self) -> None:
+        served = None
         while True:
             time.sleep(POLL_SECONDS)
-            reports = self.job.reports()
-            if "engine.inspect" in reports and f"{self.rank}.saved" not in reports:
+            request = "engine.inspect" in self.job.reports() and self.job.read("engine", "inspect")
+            if request and request != served:
+                served = request
                 try:
                     self.job.file(self.rank, "frames").write_bytes(pickle.dumps(self._save()))
                     problem = ""
                 except Exception as error:
                     problem = f"{type(error).__name__}: {error}"
                 with contextlib.suppress(OSError):
-                    self.job.report(self.rank, "saved", problem)
+                    self.job.report(self.rank, request, problem)
 
     def _stack(self) -> list[tuple[FrameType, int]]:
         if self.error:
             stack = list(traceback.walk_tb(self.error.__traceback__))
         else:
-            innermost = sys._current_frames()[threading.main_thread().ident or 0]
-            stack = list(traceback.walk_stack(innermost))[::-1]
+            # On CUDA, the hooks of a backward pass run on a thread that C++ has started.
+            others = [t for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
+            stacks = sys._current_frames()
+            native = stacks.keys() - {thread.ident for thread in others}
+            threads = [threading.main_thread().ident or 0, *native]
+            stack = [e for t in threads for e in reversed([*traceback.walk_stack(stacks[t])])]
         shown = [entry for entry in stack if tracebacks.is_shown(entry[0].f_code.co_filename)]
         return shown[-MAX_FRAMES:]
 
@@ -160,6 +166,8 @@ class _Copier:
         if tensor.untyped_storage().nbytes() < _extent(tensor) * tensor.element_size():
             raise ValueError("its storage has been freed")
         with self.beside_blocked_streams(tensor.device):
+            if _is_scattered(tensor):
+                return tensor.to("cpu", copy=True)
             flat = tensor.as_strided((_extent(tensor),), (1,)).to("cpu", copy=True)
         return flat.as_strided(tensor.shape, tensor.stride())
 
@@ -258,7 +266,13 @@ def _bytes_to_copy(tensor: Tensor | None) -> int:
         return 0
     tensor = _local(tensor)
     has_values = tensor.untyped_storage().device.type != "meta"
-    return has_values * _extent(tensor) * tensor.element_size()
+    elements = tensor.numel() if _is_scattered(tensor) else _extent(tensor)
+    return has_values * elements * tensor.element_size()
+
+
+def _is_scattered(tensor: Tensor) -> bool:
+    """Whether keeping a view's strides would cost too much, as for a column of a large matrix."""
+    return _extent(tensor) > max(4 * tensor.numel(), SMALL_BYTES // 100)
 
 
 def _not_kept(value: Any, reason: str = "it exists only inside its rank") -> NotKept:

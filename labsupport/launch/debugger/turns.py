@@ -33,46 +33,52 @@ class Turns:
 
     def __init__(self, job: Job, screen: Screen) -> None:
         self.job, self.screen = job, screen
-        self.answered: dict[int, int] = {}  # the number of each rank's last answered prompt
+        self.failed: set[int] = set()  # the ranks whose failure has been announced
         self.current: int | None = None
         self.has_turn_until = -math.inf
         self.waiting_since: float | None = None
         self.detached = False
 
-    def stopped(self, ranks: list[int], reports: set[str]) -> dict[int, dict[str, Any]]:
+    def stopped(self, ranks: list[int]) -> dict[int, dict[str, Any]]:
         """The prompts of those of `ranks` that are waiting for a command."""
+        reports = self.job.reports()
         prompts = {r: self.job.read(r, "prompt") for r in ranks if f"{r}.prompt" in reports}
-        return {r: p for r, p in prompts.items() if p["number"] != self.answered.get(r)}
+        return {r: p for r, p in prompts.items() if f"{r}.{p['answer']}" not in reports}
 
-    def serve(self, ranks: list[int], reports: set[str], relay: Relay, deadline: float) -> bool:
-        """Get one command for a stopped rank, if it is time to. Return whether any is stopped.
+    def in_use(self, ranks: list[int]) -> bool:
+        """Whether one of `ranks` is stopped, or is carrying out a command."""
+        is_stepping = self.current in ranks and time.monotonic() < self.has_turn_until
+        return is_stepping or bool(self.stopped(ranks))
+
+    def serve(self, ranks: list[int], failed: list[int], relay: Relay, deadline: float) -> None:
+        """Get one command for a stopped rank, if it is time to.
 
         `deadline` is the instructor's limit, which also holds while the prompt is open.
         """
-        if not (stopped := self.stopped(ranks, reports)):
-            return False
-        if (rank := self.choose(list(stopped), len(stopped) == len(ranks))) is None:
-            return True
+        stopped = self.stopped(ranks)
+        if not stopped or (rank := self.choose(list(stopped), len(stopped) == len(ranks))) is None:
+            return
         command = "detach"
         if not self.detached:
             relay.flush()
             lines = [*self.announce(rank, list(stopped)), *stopped[rank]["lines"]]
+            if new := set(failed) - self.failed:
+                self.failed |= new
+                lines.insert(0, f"{name_ranks(new).capitalize()} failed. Type `c` for the report.")
             try:
                 with _interrupted_at(deadline):
                     command = self.screen.ask(lines, stopped[rank]["prompt"])
             except KeyboardInterrupt:
                 if time.monotonic() < deadline:
                     raise
-                return True
+                return
         if command.strip() in QUIT:
             raise QuitAtPrompt
         self.detached = command.strip() == "detach"
-        self.answered[rank] = stopped[rank]["number"]
-        self.job.report(rank, "answer", {"number": self.answered[rank], "command": command})
+        self.job.report(rank, stopped[rank]["answer"], command)
         self.current, self.waiting_since = rank, None
-        steps = command.strip() not in CONTINUE
+        steps = command.strip() not in (*CONTINUE, "detach")
         self.has_turn_until = time.monotonic() + STEP_SECONDS if steps else -math.inf
-        return True
 
     def choose(self, stopped: list[int], everyone: bool) -> int | None:
         """The rank whose turn it is, or None if it is better to wait a moment."""

@@ -27,6 +27,7 @@ def require_usable(name: str, options: Options, saves: bool) -> None:
         raise LaunchError(f"--session needs a name of letters, digits, _, . or -, not {name!r}.")
     conflicts = {
         "--dry-run, whose ranks are not real": options.dry_run,
+        "--record off, because it must check that the ranks' calls match": options.record == "off",
         "several nodes or Slurm": options.nodes.slurm or options.nodes.joins,
         "--max-restarts, because a restart would lose its variables": options.max_restarts,
         "--save, because the script would lack the session's earlier cells": saves,

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from labsupport.launch.supervisor import Supervisor
 
 GONE = "Its variables are gone, so run again the cells that created them."
+HALF_DONE = "If a training step was cut short, create the model and optimizer again."
+INTERRUPTED = "it was interrupted again before its ranks had stopped"
+_started_with: dict[str, Options] = {}
 
 
 def run_cell(
@@ -54,6 +57,17 @@ def run_cell(
             return session.run(cell, options, origin, screen, hints)
 
 
+def _options_to_start(name: str, options: Options) -> Options:
+    """The options for a new session. If a cell names no ranks, it gets those of the last one.
+
+    The session waits for GPUs even if its first cell measures nothing, because a later one may.
+    """
+    if options.nproc_per_node is None and (before := _started_with.get(name)):
+        device = before.device if options.device == "auto" else options.device
+        options = replace(options, nproc_per_node=before.nproc_per_node, device=device)
+    return replace(options, wait_for_gpus=True)
+
+
 class Session:
     """Ranks that run one cell after another, and what they hold: a fork server and any GPUs."""
 
@@ -71,7 +85,8 @@ class Session:
         self.timer: threading.Timer | None = None
         self.cells = 0
         self.used = time.monotonic()
-        self.names: set[str] = set()
+        self.outcomes: list[dict[str, Any]] = []
+        self.changed: list[str] = []
         self.processes: dict[int, psutil.Process] = {}
 
     @property
@@ -88,12 +103,15 @@ class Session:
     ) -> Run:
         if self.is_open:
             self.require_same_ranks(options)
-        program, before = self.variables.pack(cell, origin), self.cells
+        else:
+            options = _options_to_start(self.name, options)
+        self.changed = self.variables.changed(origin)
+        program, before = self.variables.pack(cell, origin, self.changed), self.cells
         try:
             return launch(program, options, screen, hints, self._run)
         finally:
             if self.is_open and self.cells > before:
-                self.variables.update(cell, program, origin, self.names)
+                self.variables.update(cell, program, origin, self.outcomes)
                 self.used = time.monotonic()
                 self.set_timer()
 
@@ -114,6 +132,8 @@ class Session:
     ) -> Run:
         if self.is_open:
             screen.write([str(replace(self.where, reason=f"session {self.name}"))])
+            if names := ", ".join(sorted(self.changed)):
+                screen.write([f"Changed in the notebook, and so sent again: {names}"])
             changes = {"record": options.record, "sources": program.sources}
             self.spec = replace(self.spec, **changes, **debugging_options(screen), environ={})
             start = partial(self.resume, program)
@@ -125,7 +145,7 @@ class Session:
         limits = self.lease_limits if self.where.gpus else Limits.from_now(None, self.settings)
         self.variables.sources |= program.sources
         self.cells += 1
-        self.loss: str | None = "it was interrupted while its ranks were being stopped"
+        self.loss: str | None = INTERRUPTED  # until `end_cell` knows better
         try:
             return run_job(
                 self.job,
@@ -158,7 +178,7 @@ class Session:
                 self.pipes[rank] = os.open(path, os.O_RDWR)
                 stack.callback(os.close, self.pipes[rank])
             self.resources = stack.pop_all()
-        OPEN[self.name] = self
+        OPEN[self.name], _started_with[self.name] = self, options
         screen.write([f"Started session {self.name}. End it with `%sessions --close {self.name}`."])
         if self.engine.name == "fork":
             start_fork_server()  # for other cells, because this one stays busy
@@ -186,11 +206,12 @@ class Session:
         elif self.where.gpus and time.monotonic() > self.lease_limits.deadline:
             self.loss = "it reached the time limit"
         else:
-            self.loss = stopping.stop_cell(supervisor, self.pause, self.send)
+            with contextlib.suppress(KeyboardInterrupt):
+                self.loss = stopping.stop_cell(supervisor, self.pause, self.send)
         if self.loss:
             return False, f"Session {self.name} was lost: {self.loss}. {GONE}"
-        self.names = {name for each in supervisor.outcomes.values() for name in each["names"]}
-        return True, "" if succeeded else f"Session {self.name} is still open, with its variables."
+        self.outcomes = list(supervisor.outcomes.values())
+        return True, "" if succeeded else f"Session {self.name} is still open. {HALF_DONE}"
 
     def set_timer(self) -> None:
         """Close the session when it has been idle for too long, or its lease has ended."""

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from labsupport.launch.sessions.control import ADVANCE, STOP
 from labsupport.launch.supervisor import Supervisor
 from labsupport.trace import hangs
-from labsupport.trace.reports import name_ranks
 
-PATIENCE_SECONDS = 10
+PATIENCE_SECONDS, SILENT_SECONDS = 10, 0.5
+STOPPING = "Stopping the ranks. Another interrupt ends them at once, but loses the session."
 POLL_SECONDS = 0.01
 
 
@@ -25,8 +25,6 @@ def stop_cell(
 ) -> str | None:
     """End the cell on every rank. If the session cannot continue, return the reason."""
     job, ranks = supervisor.job, supervisor.ranks
-    if supervisor.spec.record == "off":
-        return "with --record off, it is not known whether the ranks' calls still match"
     answered: dict[int, int] = {}
     deadline, stopped = time.monotonic() + PATIENCE_SECONDS, False
     while time.monotonic() < deadline:
@@ -46,13 +44,15 @@ def stop_cell(
                 if supervisor.is_ready(rank):
                     pause(rank)
             behind = hangs.ranks_behind(job.trace)
-            at_prompt = supervisor.turns.stopped(running, supervisor.reports)
+            at_prompt = supervisor.turns.stopped(running)
             if unable := {rank for rank in behind if rank not in running or rank in at_prompt}:
-                return _left_waiting(unable)
+                return hangs.left_unfinished(unable)
             stopped = paused == running and not behind
             for rank in paused if stopped else behind.intersection(paused):
                 answered[rank] = pauses[rank]
                 send(rank, STOP if stopped else ADVANCE)
+        if time.monotonic() > deadline - PATIENCE_SECONDS + SILENT_SECONDS:
+            supervisor.screen.preview([STOPPING])
         time.sleep(POLL_SECONDS)
     return f"its ranks could not be stopped within {PATIENCE_SECONDS} s"
 
@@ -61,9 +61,4 @@ def unfinished_calls(supervisor: Supervisor) -> str | None:
     """Once every rank has ended a cell, return the reason if its groups cannot be used again."""
     if len({outcome["groups"] for outcome in supervisor.outcomes.values()}) > 1:
         return "its ranks have created different numbers of process groups"
-    behind = hangs.ranks_behind(supervisor.job.trace)
-    return _left_waiting(behind) if behind else None
-
-
-def _left_waiting(ranks: set[int]) -> str:
-    return f"{name_ranks(ranks)} left a communication call unfinished"
+    return hangs.out_of_step(supervisor.job.trace)

@@ -14,6 +14,7 @@ from labsupport.code_analysis import names_read
 from labsupport.launch import serialization
 from labsupport.launch.cell import TorchrunCell
 from labsupport.launch.serialization import Origin, SerializedProgram
+from labsupport.launch.sessions.parameters import SentParameters
 
 
 class SessionVariables:
@@ -25,27 +26,45 @@ class SessionVariables:
         self.sent: dict[str, tuple[Any, bytes | None]] = {}  # each value with its fingerprint
         self.definitions: dict[int, Any] = {}
         self.sources: dict[str, str] = {}
+        self.parameters = SentParameters()
 
-    def pack(self, cell: TorchrunCell, origin: Origin) -> SerializedProgram:
-        """Serialize a cell with the variables that the ranks lack, or have an old version of."""
-        notebook = origin.namespace
-        self.sent = {
-            name: (value, fingerprint)
+    def changed(self, origin: Origin) -> list[str]:
+        """The variables that were sent, and have since changed in the notebook."""
+        now = origin.namespace
+        return [
+            name
             for name, (value, fingerprint) in self.sent.items()
-            if name in notebook and notebook[name] is value
-            if serialization.fingerprint(value) == fingerprint
-        }
-        kept = {*origin.local_names, *self.own, *self.sent}
-        program = cell.pack(replace(origin, local_names=kept), also=self.needed)
+            if name in now
+            if now[name] is not value or serialization.fingerprint(value) != fingerprint
+        ]
+
+    def pack(self, cell: TorchrunCell, origin: Origin, changed: list[str]) -> SerializedProgram:
+        """Serialize a cell with the variables that the ranks lack, or have an old version of."""
+        kept = {*origin.local_names, *self.own, *self.sent}.difference(changed)
+        origin = replace(origin, local_names=kept, reduce=self.parameters.reduce)
+        program = cell.pack(origin, also=self.needed)
         self.definitions |= program.definitions
+        for name in changed:
+            del self.sent[name]
         return replace(program, definitions=self.definitions)
 
     def update(
-        self, cell: TorchrunCell, program: SerializedProgram, origin: Origin, present: set[str]
+        self,
+        cell: TorchrunCell,
+        program: SerializedProgram,
+        origin: Origin,
+        outcomes: list[dict[str, Any]],
     ) -> None:
-        """Take note of a cell that has run. `present` has the names that its ranks now have."""
-        self.own = (self.own | cell.bound_names()) & present
-        self.needed = self.needed.union(*map(names_read, program.code)) - self.own
+        """Take note of a cell that has run, given what its ranks have reported."""
+        present = {name for outcome in outcomes for name in outcome["names"]}
+        self.parameters.on_ranks = set.intersection(*(set(o["parameters"]) for o in outcomes))
+        self.needed = self.needed.union(*map(names_read, program.code))
+        assigned = cell.bound_names()
+        if any(outcome["kind"] != "finished" for outcome in outcomes):
+            # It may not have got as far as assigning a variable that came from the notebook.
+            assigned -= self.needed & origin.namespace.keys()
+        self.own = (self.own | assigned) & present
+        self.needed -= self.own
         new = (self.needed & present & origin.namespace.keys()) - self.sent.keys()
         for name in new.difference(origin.local_names, program.omitted):
             value = origin.namespace[name]
