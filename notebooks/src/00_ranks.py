@@ -12,8 +12,8 @@
 # - explain a deadlock and fix it;
 # - read the bytes sent and the waiting time from a trace.
 #
-# The extensions show how to start the processes without a notebook, and what happens when one
-# process raises an error.
+# The extensions show how to start the processes without a notebook, what happens when one process
+# raises an error, and how to debug it.
 #
 # **Needs:** about 90 minutes, up to 4 ranks and 2 GB of memory. No GPU is required. You should know
 # Python, PyTorch and what a transformer is.
@@ -112,9 +112,9 @@ my_numbers.sum().item()
 print("Partial sums:", run.values, "Total:", sum(run.values))
 
 # %% [markdown]
-# Each rank gets its own *copy* of the notebook's variables and functions. When the cell ends, the
-# ranks exit and these copies are lost. So define shared functions in an ordinary cell, and return
-# results with `-o`.
+# Each rank gets its own *copy* of the notebook's variables and functions. By default, the ranks
+# exit when the cell ends, and these copies are lost. So define shared functions in an ordinary
+# cell, and return results with `-o`.
 #
 # ## 3. Send and receive
 #
@@ -442,6 +442,10 @@ plots.timeline(uneven.trace.within("three steps"))
 # two lanes (rows). The upper lane shows when the rank computes or waits. The lower lane shows its
 # sends and receives.
 #
+# In JupyterLab and in the web book, the timeline is interactive. Point at a bar to see its
+# operation, size, duration and source line. Hold Ctrl and scroll to zoom, drag to pan, and
+# double-click to reset.
+#
 # In the first shift, both neighbours of the slow rank 2 wait: rank 1 to send, and rank 3 to
 # receive. In the second shift, the delay also reaches rank 0. From then on, the entire ring runs at
 # the speed of its slowest rank. So a long communication call does not always mean a slow network.
@@ -449,6 +453,15 @@ plots.timeline(uneven.trace.within("three steps"))
 #
 # Time in which a rank waits for communication and computes nothing is called **exposed
 # communication**. Many techniques in this course aim to reduce it.
+#
+# `trace.summary()` lists the same communication as a table, by operation, group and source line.
+
+# %%
+uneven.trace.within("three steps").summary()
+
+# %% [markdown]
+# To study a long run in the trace viewer [Perfetto](https://ui.perfetto.dev), import
+# `export_perfetto` from `labsupport.trace`, and call `export_perfetto(uneven.trace, "run.json")`.
 #
 # ### Measured and projected times
 #
@@ -630,6 +643,47 @@ else:
 # waiting in `dist.recv`. No process is left running, so you can fix the cell and run it again.
 #
 # </details>
+
+# %% [markdown]
+# ## Extension C: Debugging your ranks
+#
+# **Stop a rank.** Call `breakpoint()` in a `%%torchrun` cell, or in an answer that you test with
+# `check`. The prompt of pdb, Python's debugger, opens in the notebook for that rank, and the other
+# ranks wait. Type `p x` to print `x`, `n` to run the next line, `c` to continue or `q` to quit. If
+# several ranks stop, they take turns at the prompt, so it is easier to stop only one:
+#
+# ```python
+# %%torchrun -n 2
+# x = torch.tensor([rank], device=device)
+# if rank == 0:
+#     breakpoint()
+# x = ring_shift(x)
+# ```
+#
+# **Inspect a failure.** After a cell fails, run `%debug` in a new cell to open the failed rank's
+# stack frames in pdb. `rank_variables` returns a rank's variables as a dictionary. It also works
+# after a deadlock. Try it after the failing cell of extension B:
+#
+# ```python
+# import labsupport
+#
+# labsupport.rank_variables(1)["x"]
+# ```
+#
+# **Keep the ranks between cells.** By default, the ranks exit when their cell ends. With `--session
+# NAME`, they stay alive and keep their variables for the next cell that names the same session:
+#
+# ```python
+# %%torchrun -n 2 --session ring
+# x = torch.tensor([rank], device=device)
+# ```
+#
+# ```python
+# %%torchrun -n 2 --session ring
+# print(ring_shift(x))
+# ```
+#
+# `%sessions` lists your sessions, and `%sessions --close ring` ends this one.
 #
 # ## Problems
 #

@@ -496,6 +496,8 @@ assert seconds["star"] > 2 * seconds["ring"] > 2 * seconds["dist.all_reduce"]
 # after another, because all of them use the root's link. The ring has six hops. Each hop sends four
 # chunks at the same time, and a chunk is only a quarter of the tensor.
 #
+# The timelines are interactive: point at a send to compare the sizes of the messages.
+#
 # With equal links, the ring is therefore up to 4 times as fast, or $N$ times in general. Without
 # GPUs, the projection uses the **teaching cluster**, which lab 02 describes. There, ranks 0 and 1
 # have an especially fast link. This helps the star, so the ring's gain is smaller.

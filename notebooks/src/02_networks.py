@@ -471,6 +471,8 @@ assert timing.on_gpus or ring_time > 2 * hierarchical_time
 # with messages of the same size. Its other two hops are fast, so it is about twice as fast as the
 # ring.
 #
+# The timelines are interactive: point at the sends to compare a slow hop with a fast one.
+#
 # If you measure on four GPUs in one machine, there is no slow link. Then expect similar times for
 # the ring and the hierarchical all-reduce.
 #

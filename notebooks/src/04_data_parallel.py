@@ -336,6 +336,9 @@ assert 0 < ours - alone < (naive - alone) / 2 and abs(ours / pytorch - 1) < 0.1
 # pass. The last bucket is always exposed, because it contains the last gradient. On GPUs, expect
 # measured times above the projection, which assumes peak speed.
 #
+# The timelines are interactive: point at an all-reduce to see the size of its bucket and the line
+# that started it.
+#
 # ### Choosing the bucket size
 #
 # We record one step of your class for each of seven bucket sizes, and one step of

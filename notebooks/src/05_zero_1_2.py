@@ -517,6 +517,9 @@ assert two.projected.seconds > one.projected.seconds
 # stage 2 waits for them in every backward pass. Communication that stops the computation is called
 # **exposed**.
 #
+# The timelines are interactive: zoom in on a backward pass, and point at a wait to see which call
+# causes it.
+#
 # ### When can stage 2 overlap its communication?
 #
 # Production frameworks let the backward pass continue while each reduce-scatter runs. This

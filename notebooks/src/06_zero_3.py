@@ -519,6 +519,8 @@ assert not spans_nodes or fsdp.projected.seconds > 1.2 * ddp.projected.seconds
 # shorter. In the timelines, computation stops during every collective, so the communication is
 # **exposed**.
 #
+# The timelines are interactive: point at a collective to see its size and the line that called it.
+#
 # DDP sends less than FSDP, and overlaps its all-reduces with the backward pass. So DDP is faster
 # over slow links, such as those between the simulated cluster's nodes. Over fast links the times
 # are close.

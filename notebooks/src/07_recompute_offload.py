@@ -593,6 +593,8 @@ assert 1.2 < recomputed.projected.seconds / neither.projected.seconds < 1.45
 # gradients. Checkpointing makes the step about a third longer, because it repeats the blocks'
 # forward passes.
 #
+# The timelines are interactive: point at a bar to see how long that computation takes.
+#
 # Do not rely on the *projected* time of offloading, because the projection does not include PCIe.
 # On a GPU, expect the measured time of offloading to be the longest by far.
 #

@@ -490,6 +490,8 @@ if not result.on_gpus:
 # operation needs the result of each all-reduce, so it must wait. On a slow link, such as PCIe, two
 # ranks can even be slower than one.
 #
+# The timelines are interactive: zoom in on one layer, and point at its all-reduces.
+#
 # The trainer avoids some of the waiting. In the backward pass, a linear layer does two matmuls: one
 # for the input's gradient, and one for the weight's gradient. Only the first is all-reduced, so the
 # second can overlap with that all-reduce.

@@ -470,6 +470,8 @@ for outcome, count in ((gpipe, 8), (many, 8), (few, 2)):
 # In the timelines, red stripes mark a wait for a message. Most of this time is the bubble: the
 # message has not been computed yet, so a faster link would not help.
 #
+# The timelines are interactive: point at a wait to see its duration and the rank that it waits for.
+#
 # **Explore.** In the widget, your schedules have names that end in `()`. A backward pass takes
 # *time of B* plus *time of W* (lab 11 explains these two parts).
 #

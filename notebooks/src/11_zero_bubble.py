@@ -541,6 +541,8 @@ assert h1.tensor_peak - plain.tensor_peak < h2.tensor_peak - h1.tensor_peak
 # In the timelines, consecutive passes of one kind appear as one bar. Find the long bar of delayed W
 # passes on the last rank. Then compare the length of rank 0's first wait under the three schedules.
 #
+# The timelines are interactive, so you can point at that wait to read its duration.
+#
 # **Explore.** The widget shows your two schedules. Watch rank 0's gaps as you move the sliders.
 #
 # 1. Raise *time of W* until it equals *time of F*, and then further. Which gaps close, and which

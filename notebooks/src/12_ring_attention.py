@@ -500,6 +500,8 @@ assert max(busy[1]) < 1.1 * min(busy[1])
 # Now compare the timelines. With the contiguous split, the first ranks mostly wait for the last
 # rank. With the zigzag split, all ranks compute for equally long, and the step ends sooner.
 #
+# The timelines are interactive: point at a wait to see its duration and the line that causes it.
+#
 # Some **exposed communication** remains: time in which a rank waits for a transfer without
 # computing. In the backward pass, every `ring_shift` waits. In the forward pass, a rank waits only
 # if a block takes longer to send than to process.

@@ -488,6 +488,8 @@ assert unbalanced.projected.compute(0) > 5 * unbalanced.projected.compute(1)
 # other ranks have nothing to send back, but they wait in the all-to-all. The busiest rank
 # determines both the step time and the peak memory.
 #
+# The timelines are interactive: point at an all-to-all on each rank to compare their sizes.
+#
 # ## 6. Load balancing
 #
 # A real router tends to become uneven. An expert that is chosen more often gets more training. It

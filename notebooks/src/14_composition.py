@@ -553,6 +553,8 @@ if not result.on_gpus:
 # for the network in every layer of every micro-batch, and the step is slower. With four GPUs in one
 # node, no group uses the network, so expect similar times for both orders.
 #
+# The timelines are interactive: point at a collective to see the ranks of its group.
+#
 # On any machine, we can also project the eight-rank trace from section 4 under all six orders.
 
 # %%

@@ -610,6 +610,8 @@ assert without_alpha.seconds < ratios["tp 4"] * replays["tp 4"].seconds
 # Without latency, the step is even shorter than your estimate. Latency matters much less for a
 # large model, whose messages have many megabytes.
 #
+# The timelines are interactive: zoom in, and point at a collective to see how small its message is.
+#
 # ### The planner and published runs
 #
 # The planner has six constants, which were fitted to published runs from four sources. Four more

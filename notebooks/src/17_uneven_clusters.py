@@ -299,6 +299,8 @@ assert 1.5 < even / balanced < 2
 # With even shares, ranks 0 and 1 spend most of the step waiting in the first gradient all-reduce.
 # With shares by speed, all ranks reach it at about the same time.
 #
+# The timelines are interactive: point at a wait to see its duration and the call that causes it.
+#
 # The speed-up is somewhat below the formula's factor of 2, because some costs do not depend on the
 # share. Every rank reads all the weights and all-reduces all the gradients, however few sequences
 # it has.

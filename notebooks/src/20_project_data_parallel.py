@@ -569,6 +569,9 @@ assert (CHALLENGE.config.layers, CHALLENGE.global_batch, CHALLENGE.seq_len) == (
 # A higher stage shrinks the model states, and a smaller micro-batch shrinks the activations. Which
 # of the two dominates the peak? And what does each change add to the timeline?
 #
+# The timeline is interactive: point at a bar to see the line of your code that it comes from.
+# `score.trace.summary(CHALLENGE.cluster)` adds up the bytes and the waits for each line.
+#
 # ### Exercise 6: your entry
 
 

@@ -541,6 +541,9 @@ plots.table(
 # Try layouts in the next cell. You can set `dp`, `pp`, `tp`, `sequence_parallel`, `zero`,
 # `schedule` and `micro_batch`. The timeline shows one replica. Find the all-reduces that overlap
 # the last backward pass. Then find where the ranks wait, and change one thing at a time.
+#
+# The timeline is interactive: point at a wait to see its group and source line.
+# `score.trace.summary(CHALLENGE.cluster)` adds up the waits for each line.
 
 # %%
 attempt = CHALLENGE.layout(dp=4, pp=2, micro_batch=1)

@@ -474,6 +474,10 @@ assert round(CHALLENGE.cluster.slow.beta / CHALLENGE.cluster.fast.beta) == 9
 # The obvious layout gives each GPU one expert. Change it, and run the cell again. You can set the
 # five degrees, `sequence_parallel`, `zero`, `schedule` and `micro_batch`. Before each run, use the
 # timeline to decide which wait you want to remove.
+#
+# The timeline is interactive, and `score.trace.summary(CHALLENGE.cluster)` adds up the waits for
+# each line. To study a step in [Perfetto](https://ui.perfetto.dev), import `export_perfetto` from
+# `labsupport.trace`. Pass it the trace, a file name and the cluster.
 
 # %%
 attempt = CHALLENGE.layout(dp=4, ep=4)
