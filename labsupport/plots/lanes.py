@@ -32,7 +32,7 @@ LAYERS = (EXPOSED, "receive", *style.ACTION_COLORS)
 STRIPES = style.tint(style.ALERT, 0.6)
 
 
-class Box(NamedTuple):
+class DrawnBar(NamedTuple):
     """A bar as it is drawn, from `start` to its end. Its `role` decides its colour."""
 
     role: str
@@ -88,7 +88,7 @@ class Lanes:
     def _shows(self, interval: Any) -> bool:
         return interval.end >= self.window[0] and interval.start <= self.window[1]
 
-    def boxes(self, rank: int, *, detailed: bool = False) -> list[Box]:
+    def boxes(self, rank: int, *, detailed: bool = False) -> list[DrawnBar]:
         """Return what is drawn for `rank`.
 
         Adjacent bars of computation in the same span are merged, and so are adjacent waits. With
@@ -116,7 +116,7 @@ def legend_labels(used: Collection[str], panels: Collection[Lanes]) -> dict[str,
     return {role: labels.get(role, role) for role in (*COLORS, "message") if role in used}
 
 
-def _calls(bars: list[Bar]) -> list[Box]:
+def _calls(bars: list[Bar]) -> list[DrawnBar]:
     drawn = []
     busy_until: dict[tuple[str, str], float] = {}
     for bar in sorted((b for b in bars if b.kind == "comm"), key=lambda b: b.start):
@@ -124,15 +124,15 @@ def _calls(bars: list[Bar]) -> list[Box]:
         role = "receive" if bar.name == "recv" else "communication"
         start = max(bar.start, busy_until.get((bar.stream, role), bar.start))
         if start <= bar.end:
-            drawn.append(Box(role, bar, start))
+            drawn.append(DrawnBar(role, bar, start))
             busy_until[bar.stream, role] = bar.end
     return drawn
 
 
-def _computation(bars: list[Bar], detailed: bool) -> list[Box]:
+def _computation(bars: list[Bar], detailed: bool) -> list[DrawnBar]:
     spans = [bar for bar in bars if bar.kind == "span" and style.action_of(bar.name)]
     spans.sort(key=lambda span: (span.start, span.depth), reverse=True)
-    drawn: list[Box] = []
+    drawn: list[DrawnBar] = []
     enclosing: list[Bar] = []
     previous = None
     for bar in sorted((b for b in bars if b.kind in ("compute", "wait")), key=lambda b: b.start):
@@ -148,9 +148,9 @@ def _computation(bars: list[Bar], detailed: bool) -> list[Box]:
         if key == previous and bar.start - drawn[-1].bar.end < 1e-9:
             drawn[-1] = drawn[-1]._replace(bar=replace(drawn[-1].bar, end=bar.end))
         elif bar.kind == "wait":
-            drawn.append(Box(EXPOSED, bar, bar.start))
+            drawn.append(DrawnBar(EXPOSED, bar, bar.start))
         else:
             name = enclosing[-1].name if enclosing else bar.name
-            drawn.append(Box(style.action_of(name) or "compute", bar, bar.start))
+            drawn.append(DrawnBar(style.action_of(name) or "compute", bar, bar.start))
         previous = key
     return drawn

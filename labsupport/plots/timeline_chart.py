@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from labsupport.plots import style, timeline_vega
-from labsupport.plots.lanes import COLORS, COMPUTE, EXPOSED, LAYERS, Box, Lanes, legend_labels
+from labsupport.plots.lanes import COLORS, COMPUTE, EXPOSED, LAYERS, DrawnBar, Lanes, legend_labels
 from labsupport.plots.wording import sentences
 
 MAX_BARS = 20_000
@@ -48,7 +48,7 @@ def chart(
     tables: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _COLUMNS}
     details: dict[tuple[str, ...], int] = {}
     lane_ids: dict[tuple[int, int, int], int] = {}
-    drawn: list[tuple[Box, int]] = []
+    drawn: list[tuple[DrawnBar, int]] = []
     offset = 0
     for panel, (heading, lanes) in enumerate(panels):
         if heading:
@@ -94,7 +94,7 @@ def chart(
     )
 
 
-def _details(box: Box) -> tuple[str, ...]:
+def _details(box: DrawnBar) -> tuple[str, ...]:
     """Return a box's row of the table "details", without its id."""
     bar, comm, fill = box.bar, box.bar.comm, COLORS[box.role]
     operation = bar.name
@@ -116,7 +116,7 @@ def _details(box: Box) -> tuple[str, ...]:
     return (box.role, fill, style.text_color_on(fill), *texts)
 
 
-def _is_async(box: Box) -> bool:
+def _is_async(box: DrawnBar) -> bool:
     return box.bar.comm is not None and box.bar.comm.is_async
 
 

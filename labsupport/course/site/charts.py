@@ -33,7 +33,7 @@ def after_their_pictures(outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for output in outputs:
         moved.append(output)
         if chart := output.get("data", {}).pop(CHART, None):
-            spec = html.escape(json.dumps(chart, separators=(",", ":")))
+            spec = html.escape(json.dumps(chart, separators=(",", ":"))).replace("$", "&#36;")
             # MathJax must not take dollar signs in the chart's labels for a formula.
             element = f'<div class="{_CLASS} mathjax_ignore" data-spec="{spec}"></div>'
             data = {"text/html": element}
