@@ -54,14 +54,17 @@ def warm_up(course: PreloadedCourse) -> dict[str, bool]:
 
     from labsupport import trace
     from labsupport.launch import interpreter
+    from labsupport.trace import hooks
 
     for name in PRELOAD:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     importlib.import_module("labsupport.launch.rank")
     trace.warm_up()
+    hooks.register_kernels()
     interpreter.see_edited_modules()
     course.load()
+    interpreter.forget_exit_handlers()
     # `init_process_group` empties these caches, and so each rank would copy their pages.
     with contextlib.suppress(AttributeError):
         torch._dynamo.trace_rules.clear_lru_cache()

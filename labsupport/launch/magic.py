@@ -46,6 +46,7 @@ class TorchrunMagics(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
+        self.parser = Parser()
         self.name_hints: dict[str, str] = {}
         """For each name that a `%%torchrun` cell assigned, why it is undefined outside the cell."""
 
@@ -115,7 +116,7 @@ class TorchrunMagics(Magics):
         To give every cell some options: %config TorchrunMagics.defaults = "--device cpu"
         """
         assert self.shell is not None
-        arguments = Parser().parse(self.defaults, f" {line}")
+        arguments = self.parser.parse(self.defaults, f" {line}")
         try:
             self.run_cell(arguments, line, body)
         except (LabError, RunInterrupted) as error:

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -126,6 +126,26 @@ class Observer(Protocol):
     def await_future(self, future: torch.Future) -> AbstractContextManager[None]: ...
 
 
+class _Kernels:
+    """This process's kernels for the `c10d` operators, and the observer that they report to."""
+
+    library: torch.library.Library | None = None
+    observer: Observer | Literal[False] = False
+
+
+def register_kernels() -> None:
+    """Register the kernels. A fork server does so ahead of time, which saves each rank the work."""
+    _Kernels.library = torch.library.Library("c10d", "IMPL")
+    for name, operator in OPERATORS.items():
+        _Kernels.library.impl(name, _kernel(name, operator), "BackendSelect", with_keyset=True)
+
+
+def remove_kernels() -> None:
+    if _Kernels.library is not None:
+        _Kernels.library._destroy()
+        _Kernels.library = None
+
+
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """Route this process's communication and spans through `observer`."""
@@ -168,10 +188,10 @@ def observing(observer: Observer) -> Iterator[None]:
             return original(future)
 
     with ExitStack() as stack:
-        library = torch.library.Library("c10d", "IMPL")
-        stack.callback(library._destroy)
-        for name, operator in OPERATORS.items():
-            library.impl(name, _kernel(name, operator, observer), "BackendSelect", with_keyset=True)
+        if _Kernels.library is None:
+            register_kernels()
+            stack.callback(remove_kernels)
+        stack.enter_context(replaced(_Kernels, "observer", observer))
         stack.enter_context(wrapped(record_function, "__enter__", enter_span))
         stack.enter_context(wrapped(record_function, "__exit__", exit_span))
         stack.enter_context(wrapped(dist.ProcessGroup, "_end_coalescing", end_coalescing))
@@ -190,11 +210,13 @@ def signature(name: str) -> tuple[Any, list[str]]:
     return overload, [argument.name for argument in overload._schema.arguments]
 
 
-def _kernel(name: str, operator: Operator, observer: Observer) -> Callable[..., Any]:
+def _kernel(name: str, operator: Operator) -> Callable[..., Any]:
     overload, names = signature(name)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
         below = keys.remove(torch.DispatchKey.BackendSelect)
+        if not (observer := _Kernels.observer):
+            return overload.redispatch(below, *args)
         arguments = dict(zip(names, args, strict=False))  # trailing defaults are left out
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if group not in _members:

@@ -29,6 +29,14 @@ NO_TIMEOUT = timedelta(0)
 _unfinished: set["RecordedWork"] = set()
 _returning_to_python: deque["RecordedWork"] = deque(maxlen=16)
 _finished: deque["RecordedWork"] = deque(maxlen=4096)
+_recent_recordings: deque["Listener"] = deque(maxlen=8)
+
+
+def forget_old_handles(ended: "Listener") -> None:
+    """Drop the finished handles of a session's older cells, as each keeps its recorder alive."""
+    _recent_recordings.append(ended)
+    while _finished and _finished[0]._listener not in _recent_recordings:
+        _finished.popleft()
 
 
 class _UnfinishedSends:

@@ -22,7 +22,7 @@ from labsupport.trace.describe import describe
 from labsupport.trace.events import NEW_GROUP, POINT_TO_POINT, Comm, ComputeWork
 from labsupport.trace.fake import in_dry_run
 from labsupport.trace.meter import Meter
-from labsupport.trace.pending import Posted, RecordedWork
+from labsupport.trace.pending import Posted, RecordedWork, forget_old_handles
 from labsupport.trace.source import is_library_call, locate
 from labsupport.trace.stalls import StallWatch
 from labsupport.trace.threads import ThreadWatch
@@ -58,7 +58,9 @@ def recording(
             if level == "full":
                 recorder.meter = Meter(log.memory_path(directory, rank), device)
                 stack.enter_context(recorder.meter)
-            if level != "off":
+            if level == "off":
+                hooks.remove_kernels()
+            else:
                 stack.enter_context(hooks.observing(recorder))
             yield
         state = "finished"
@@ -329,6 +331,7 @@ class Recorder:
                 writer.step("end", -1, self.now().host, self._work(), state)
                 writer.close()
             self._writer = None
+        forget_old_handles(self)
 
     def _update(self, key: int, **fields: Any) -> None:
         with self._writing() as writer:
