@@ -14,7 +14,10 @@ from pathlib import Path
 
 from _kernel import IMPORTS, WORK, kernel, leaks_nothing
 
-CELLS = {"%%torchrun": f"%%torchrun -n 4 --device cpu --session s\n{WORK}", "%%px": f"%%px\n{WORK}"}
+SESSION = "%%torchrun -n 4 --device cpu --session s"
+# PyTorch keeps this many calls. Until that buffer is full, its growth looks like a leak.
+FLIGHT_RECORDER_CALLS = 2000
+CELLS = {"%%torchrun": f"{SESSION}\n{WORK}", "%%px": f"%%px\n{WORK}"}
 START_ENGINES = """import os, ipyparallel
 os.environ["IPYTHONDIR"] = os.getcwd()
 cluster = ipyparallel.Cluster(n=4, profile_dir=os.getcwd())
@@ -44,6 +47,7 @@ def main() -> int:
         for _ in range(arguments.rounds):
             for run, (name, cell) in zip((ours, theirs), CELLS.items(), strict=True):
                 times[name] += [run(cell) for _ in range(20)]
+        ours(f"{SESSION}\nfor _ in range({FLIGHT_RECORDER_CALLS}): dist.all_reduce(x)")
         met = leaks_nothing(ours, CELLS["%%torchrun"], arguments.cells, process, folder)
 
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
