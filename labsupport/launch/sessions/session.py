@@ -134,8 +134,8 @@ class Session:
             screen.write([str(replace(self.where, reason=f"session {self.name}"))])
             if names := ", ".join(sorted(self.changed)):
                 screen.write([f"Changed in the notebook, and so sent again: {names}"])
-            changes = {"record": options.record, "sources": program.sources}
-            self.spec = replace(self.spec, **changes, **debugging_options(screen), environ={})
+            self.spec = replace(self.spec, record=options.record, sources=program.sources)
+            self.spec = replace(self.spec, **debugging_options(screen), environ={})
             start = partial(self.resume, program)
         else:
             self.open(program, options, screen)
