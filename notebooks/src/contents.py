@@ -145,6 +145,7 @@ show_progress()
 # | Page | Use it to |
 # | --- | --- |
 # | [Troubleshooting](../docs/troubleshooting.md) | Look up an error message |
+# | [Debugging ranks](../docs/debugging.md) | Stop a rank at a breakpoint, or see its variables after an error or a deadlock |
 # | [The `%%torchrun` magic](../docs/magic.md) | Look up its options, and see which variables the ranks can use |
 # | [Your own scripts](../docs/scripts.md) | Run a script with hang reports and a saved trace, or give a cell arguments |
 # | [Checks](../docs/checks.md) | See what a check tests, and run one on GPUs |

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -139,6 +139,8 @@ def in_this_process(
     screen: Screen, label: Callable[[str], str | None]
 ) -> AbstractContextManager[None]:
     """Return a context with the same prompt for an answer that a check calls without ranks."""
+    if threading.current_thread() is not threading.main_thread():
+        return nullcontext()  # The hooks are global, and checks in threads may overlap.
     introduction = [HELP]
     stdout = sys.stdout  # A check may capture what the answer prints.
 

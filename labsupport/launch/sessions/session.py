@@ -51,10 +51,9 @@ def run_cell(
     session = OPEN.get(name) or Session(name)
     with session.lock:
         session.close_if_dead()
-        if name not in OPEN:
-            session = Session(name)
-        with session.lock:
+        if session.is_open or not session.cells:
             return session.run(cell, options, origin, screen, hints)
+    return run_cell(name, cell, options, origin, screen, hints)  # It has just ended.
 
 
 def _options_to_start(name: str, options: Options) -> Options:
@@ -130,6 +129,7 @@ class Session:
     def _run(
         self, program: SerializedProgram, options: Options, screen: Screen, hints: Mapping[str, str]
     ) -> Run:
+        self.settings = load_settings()
         if self.is_open:
             screen.write([str(replace(self.where, reason=f"session {self.name}"))])
             if names := ", ".join(sorted(self.changed)):
@@ -141,7 +141,6 @@ class Session:
             self.open(program, options, screen)
             start = partial(self.engine.start, self.job)
         # GPUs are leased once, so the limit per run holds for the whole of such a session.
-        self.settings = load_settings()
         limits = self.lease_limits if self.where.gpus else Limits.from_now(None, self.settings)
         self.variables.sources |= program.sources
         self.cells += 1
