@@ -186,6 +186,7 @@ def test_the_instructors_time_limit_holds_at_the_prompt(kernel):
     assert kernel.failed(result).error.startswith("Stopped after 0.05 minutes")
 
 
+@pytest.mark.full
 def test_a_script_prompts_in_its_terminal(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(

@@ -210,3 +210,4 @@ def test_ctrl_c_shows_the_line_and_ends_the_ranks(tmp_path, assert_gone):
         assert "rank 0, a.py, line 2" in process.stdout.read()
     assert process.returncode == 130
     assert_gone(children)
+    assert Trace.load(tmp_path / "a-trace").ranks == (0,)

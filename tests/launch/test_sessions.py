@@ -188,6 +188,7 @@ def test_a_session_survives_a_timeout_and_its_breakpoints_work(kernel):
     assert kernel.run(SUM).lines[0] == "[rank 0] 9"
 
 
+@pytest.mark.full
 def test_a_pool_from_an_earlier_cell_works_and_causes_no_false_deadlock(kernel):
     kernel.run(f"""{FIRST}
 from concurrent.futures import ThreadPoolExecutor

@@ -71,6 +71,7 @@ def test_a_run_never_waits_for_gpus_that_its_own_notebook_holds(kernel, gpus, se
     assert "CPU with Gloo (session s holds" in kernel.run(f"%%torchrun -n {ranks}\npass").text
 
 
+@pytest.mark.full
 def test_a_session_cannot_keep_gpus_beyond_the_limit_by_staying_active(kernel, gpus):
     gpus.configure("max_minutes = 0.1")
     kernel.run(f"{CELL}\npass")
