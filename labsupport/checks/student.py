@@ -1,7 +1,6 @@
 """What a notebook calls: `exercise`, `check` and `solution`."""
 
 import inspect
-import os
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from labsupport.code_analysis import find_stubs
 from labsupport.launch import LabError, gpus
 from labsupport.launch.debugger import breakpoints, post_mortem
 from labsupport.launch.notebook import caller_context
+from labsupport.launch.screen import is_grading
 
 Answer = TypeVar("Answer")
 
@@ -65,8 +65,8 @@ def check(answer: Any, *, against: str | None = None, device: str = "cpu") -> No
     device = str(device).partition(":")[0]  # accept a `torch.device` too
     _require_device(device)
     if answer is reference or is_stand_in(answer) or find_stubs(answer):
-        # nbgrader sets this variable, and gives the points to any cell that does not raise.
-        if os.environ.get("NBGRADER_EXECUTION"):
+        # nbgrader gives the points to any cell that does not raise.
+        if is_grading():
             raise CheckFailed(f"✗ {name}: not attempted")
         print(f"○ {name}: not attempted")
         return

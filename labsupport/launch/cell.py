@@ -88,7 +88,11 @@ class TorchrunCell:
         return free
 
     def bound_names(self) -> set[str]:
-        return set(_bound_names(self.source, self.label))
+        return set(self._bound_names)
+
+    @functools.cached_property  # A run asks several times.
+    def _bound_names(self) -> set[str]:
+        return set().union(*map(names_bound, self.statements()))
 
     def pack(
         self, origin: serialization.Origin, also: Set[str] = frozenset()
@@ -160,8 +164,3 @@ class TorchrunCell:
         """Whether a semicolon follows the last expression, which hides its value as in any cell."""
         line = self.source.split("\n")[(last.end_lineno or last.lineno) - 1]
         return line.encode()[last.end_col_offset :].lstrip().startswith(b";")
-
-
-@functools.lru_cache(maxsize=1)  # A run asks several times.
-def _bound_names(source: str, label: str) -> frozenset[str]:
-    return frozenset().union(*map(names_bound, TorchrunCell(source, label, False).statements()))

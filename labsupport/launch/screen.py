@@ -13,6 +13,7 @@ LINES_BEFORE_PROMPT = 20
 
 
 def is_grading() -> bool:
+    """Whether this kernel is grading a notebook. nbgrader and our grader set this."""
     return bool(os.environ.get("NBGRADER_EXECUTION"))
 
 

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 from types import FrameType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -130,7 +130,7 @@ class _Kernels:
     """This process's kernels for the `c10d` operators, and the observer that they report to."""
 
     library: torch.library.Library | None = None
-    observer: Observer | Literal[False] = False
+    observer: Observer | None = None
 
 
 def register_kernels() -> None:
@@ -215,7 +215,7 @@ def _kernel(name: str, operator: Operator) -> Callable[..., Any]:
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
         below = keys.remove(torch.DispatchKey.BackendSelect)
-        if not (observer := _Kernels.observer):
+        if (observer := _Kernels.observer) is None:
             return overload.redispatch(below, *args)
         arguments = dict(zip(names, args, strict=False))  # trailing defaults are left out
         group = dist.ProcessGroup.unbox(arguments["process_group"])
@@ -255,15 +255,15 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContex
 def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
     """Within the block, set the attribute `name` of `owner` to `value`."""
     # Save the raw attribute: `getattr` on a class would strip a pybind11 method's binding.
-    own = vars(owner).get(name)
+    is_own, own = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if own is None:
-            delattr(owner, name)
-        else:
+        if is_own:
             setattr(owner, name, own)
+        else:
+            delattr(owner, name)
 
 
 def flatten(tensors: Tensor | Sequence[Any]) -> list[Tensor]:

@@ -59,7 +59,7 @@ class ThreadWatch:
         ident = threading.get_ident()
         if ident == self._main.ident:
             return self._main
-        threads = {t.ident: t for t in threading.enumerate() if not _is_native(t)}
+        threads = {t.ident: t for t in threading.enumerate() if not is_native(t)}
         if ident not in threads:
             if not hooks.in_backward():  # a future's callback, which NCCL runs in the caller
                 self._native_callers.add(ident)
@@ -112,7 +112,7 @@ class ThreadWatch:
             thread
             for thread in threading.enumerate()
             if thread not in self._before
-            if not (thread.name.startswith(OWN_PREFIX) or _is_native(thread))
+            if not (thread.name.startswith(OWN_PREFIX) or is_native(thread))
         ]
 
     def _name(self, thread: threading.Thread) -> str:
@@ -156,7 +156,7 @@ class ThreadWatch:
                     self._all_idle, logged = not busy, busy
 
 
-def _is_native(thread: threading.Thread) -> bool:
+def is_native(thread: threading.Thread) -> bool:
     """Whether C++ started the thread. Python lists it only if some code has asked for its name."""
     return type(thread).__name__ == "_DummyThread"
 

@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import os
 import re
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from labsupport.checks.registry import exercises, local_exercises
 from labsupport.course.framework.sources import LabModule, read_modules
 from labsupport.course.framework.summary import summary
 from labsupport.launch.errors import LabError, report
+from labsupport.launch.screen import is_grading
 from labsupport.launch.tracebacks import describe_error, register
 from labsupport.specs import SpecError
 
@@ -32,7 +32,7 @@ def load_answers(namespace: dict[str, Any], folder: str | Path = ".") -> None:
     if not (folder := Path(folder).expanduser()).is_dir():
         raise LabError(f"{folder} is not a folder. Name the folder that has your notebooks.")
     variables = _to_replace(namespace)
-    is_graded = bool(os.environ.get("NBGRADER_EXECUTION"))
+    is_graded = is_grading()
     try:
         modules = read_modules(None if is_graded else folder, variables.values())
     except SpecError as error:

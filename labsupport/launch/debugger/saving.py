@@ -24,6 +24,7 @@ from torch import Tensor
 from labsupport.launch import serialization, tracebacks
 from labsupport.launch.debugger.post_mortem import MAX_BYTES, NotKept, SavedFrame, SavedRank
 from labsupport.launch.job import Job
+from labsupport.trace.threads import is_native
 
 POLL_SECONDS = 0.1
 SMALL_BYTES = 1_000_000  # Smaller variables are saved first, so that a large one cannot evict them.
@@ -65,7 +66,7 @@ class FrameSaver:
             stack = list(traceback.walk_tb(self.error.__traceback__))
         else:
             # On CUDA, the hooks of a backward pass run on a thread that C++ has started.
-            others = [t for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
+            others = [t for t in threading.enumerate() if not is_native(t)]
             stacks = sys._current_frames()
             native = stacks.keys() - {thread.ident for thread in others}
             threads = [threading.main_thread().ident or 0, *native]

@@ -31,7 +31,7 @@ def stop_cell(
         supervisor.collect()
         if supervisor.exits or not supervisor.engine.alive():
             return "a rank has died"
-        running = [rank for rank in ranks if rank not in supervisor.outcomes]
+        running = supervisor.running()
         pauses = {rank: job.read(rank, "paused") for rank in running}
         paused = [rank for rank in running if pauses[rank] != answered.get(rank)]
         # A rank that failed is idle once its GPU has finished the work that was queued.
